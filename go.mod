@@ -1,0 +1,3 @@
+module github.com/settle/settle
+
+go 1.26.0
