@@ -1,0 +1,125 @@
+package idempotency
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"hash/maphash"
+	"sync"
+
+	"github.com/settle/settle/handler"
+)
+
+// Memory is a [Store] that remembers the most recent messages of one process.
+// It forgets them on restart, and other processes do not see them. The zero
+// value is ready to use.
+type Memory struct {
+	// Capacity is how many done messages it remembers at least; it may keep up to
+	// twice as many, in about 40 bytes each. Zero means 100,000.
+	Capacity int
+
+	once  sync.Once
+	seeds [2]maphash.Seed
+
+	mu      sync.Mutex
+	running map[fingerprint]struct{}
+	// Done messages, with a hash of each body. When recent fills up it replaces older.
+	recent, older map[fingerprint]uint64
+}
+
+// A fingerprint stands for a key in constant space and without pointers.
+type fingerprint [2]uint64
+
+type memoryClaim struct {
+	key  fingerprint
+	body uint64
+}
+
+// Inbox accepts [Auto] and [Claim].
+func (s *Memory) Inbox(mode Mode) (Inbox, error) {
+	if s.Capacity < 0 {
+		return nil, fmt.Errorf("idempotency: Memory.Capacity is %d; use 0 for the default or a positive number", s.Capacity)
+	}
+	if mode != Auto && mode != Claim {
+		return nil, fmt.Errorf("idempotency: the in-memory store has no %v mode; use a SQL store", mode)
+	}
+	s.once.Do(func() {
+		s.seeds = [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}
+		s.running = map[fingerprint]struct{}{}
+		s.recent, s.older = map[fingerprint]uint64{}, map[fingerprint]uint64{}
+	})
+	return memoryInbox{s}, nil
+}
+
+type memoryInbox struct{ *Memory }
+
+func (memoryInbox) Transactional() bool { return false }
+
+func (s memoryInbox) Do(ctx context.Context, key Key, m *handler.Message, h handler.Handler) error {
+	c, err := s.claim(key, m.Body)
+	if err != nil {
+		return err
+	}
+	done := false
+	defer func() { s.finish(c, done) }()
+	err = h.Handle(ctx, m)
+	done = err == nil
+	return err
+}
+
+func (s memoryInbox) DoBatch(ctx context.Context, keys []Key, batch []*handler.Message, h handler.BatchHandler, results []error) error {
+	claims := make(map[int]memoryClaim, len(keys))
+	for i, key := range keys {
+		var c memoryClaim
+		if c, results[i] = s.claim(key, batch[i].Body); results[i] == nil {
+			claims[i] = c
+		}
+	}
+	ran := false
+	defer func() {
+		for i, c := range claims {
+			s.finish(c, ran && results[i] == nil)
+		}
+	}()
+	err := RunFresh(ctx, batch, h, results, false)
+	ran = err == nil
+	return err
+}
+
+func (s *Memory) claim(key Key, body []byte) (memoryClaim, error) {
+	c := memoryClaim{
+		key:  fingerprint{maphash.Comparable(s.seeds[0], key), maphash.Comparable(s.seeds[1], key)},
+		body: maphash.Bytes(s.seeds[0], body),
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	seen, done := s.recent[c.key]
+	if !done {
+		seen, done = s.older[c.key]
+	}
+	if done && seen == c.body {
+		return c, ErrDuplicate
+	}
+	if done {
+		return c, ErrConflict
+	}
+	if _, busy := s.running[c.key]; busy {
+		return c, ErrBusy
+	}
+	s.running[c.key] = struct{}{}
+	return c, nil
+}
+
+func (s *Memory) finish(c memoryClaim, done bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.running, c.key)
+	if !done {
+		return
+	}
+	if len(s.recent) >= cmp.Or(s.Capacity, 100_000) {
+		clear(s.older)
+		s.recent, s.older = s.older, s.recent
+	}
+	s.recent[c.key] = c.body
+}
