@@ -3,6 +3,7 @@ module github.com/settle/settle
 go 1.26.0
 
 require github.com/cenkalti/backoff/v4 v4.3.0
+
 require (
 	github.com/yuin/goldmark v1.8.8
 	golang.org/x/tools v0.54.0
