@@ -2,7 +2,9 @@
 # Starts and stops background processes. Each is recorded as $dir/LABEL.pid with
 # its start time, so a stale record never matches a process that reused the id.
 
-started_at() { awk '{ sub(/.*\) /, "") } $1 != "Z" { print $20 }' "/proc/$1/stat" 2>/dev/null || true; }
+# started_at PID prints nothing for a process that has ended. A zombie with
+# threads left (field 18) has not: they still hold its sockets.
+started_at() { awk '{ sub(/.*\) /, "") } $1 != "Z" || $18 > 1 { print $20 }' "/proc/$1/stat" 2>/dev/null || true; }
 
 # spawn LABEL COMMAND...: runs COMMAND in a session of its own, logging to $dir/LABEL.log.
 spawn() {
