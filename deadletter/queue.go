@@ -17,6 +17,7 @@ var ErrPartial = errors.New("the broker limits how many dead letters can be read
 //
 // Browse and Claim cover the letters present when they start, oldest first where
 // the broker has an order, in bounded memory. The first error ends the sequence.
+// Stats and Browse may be called from inside a Claim loop.
 type Queue interface {
 	Stats(ctx context.Context) (Stats, error)
 
@@ -41,7 +42,8 @@ type Queue interface {
 // Stats describes a [Queue] without reading all of it.
 type Stats struct {
 	// Name is the broker's name for the queue.
-	Name  string
+	Name string
+	// Depth includes the letters that this queue's own Claim holds.
 	Depth int64
 	// Partial is set if Depth is only a lower bound.
 	Partial bool

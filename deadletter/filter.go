@@ -1,0 +1,106 @@
+package deadletter
+
+import (
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/inert"
+)
+
+// A Filter selects letters. A letter must pass every field that is set, and passes
+// a list by matching any entry. The zero Filter selects all.
+type Filter struct {
+	Reasons, Types []string
+	// IDs and Refs name single letters. Only a letter that is named is redriven
+	// although it is a conflict, or has been redriven too often.
+	IDs, Refs []string
+	// Causes lists the ids of failure groups, as [Letter.Cause] gives them.
+	Causes []string
+	// Since and Before bound when the letter died. One whose time is not known passes neither.
+	Since, Before time.Time
+	// Headers gives the value that each header must have, as text. An empty value
+	// asks only that the header be present.
+	Headers map[string]string
+	// Text is looked for in the ids, type, key, failure, header values and body, ignoring case.
+	Text string
+}
+
+// A sieve is a filter in use.
+type sieve struct {
+	Filter
+	text *regexp.Regexp
+	ids  map[string]bool
+	// refs holds those not yet met.
+	refs map[string]bool
+}
+
+func newSieve(f Filter) *sieve {
+	s := &sieve{Filter: f, ids: setOf(f.IDs), refs: setOf(f.Refs)}
+	if f.Text != "" {
+		// The conversion replaces invalid UTF-8, which a pattern may not hold.
+		s.text = regexp.MustCompile("(?i)" + regexp.QuoteMeta(string([]rune(f.Text))))
+	}
+	return s
+}
+
+func setOf(list []string) map[string]bool {
+	set := make(map[string]bool, len(list))
+	for _, s := range list {
+		set[s] = true
+	}
+	return set
+}
+
+// names reports whether the filter picks letters one by one.
+func (s *sieve) names() bool { return len(s.IDs) > 0 || len(s.Refs) > 0 }
+
+// exhausted reports whether no further letter can match.
+func (s *sieve) exhausted() bool { return len(s.Refs) > 0 && len(s.refs) == 0 }
+
+func (s *sieve) match(l *Letter) bool {
+	if len(s.Refs) > 0 {
+		if !s.refs[l.Ref] {
+			return false
+		}
+		delete(s.refs, l.Ref)
+	}
+	return (len(s.IDs) == 0 || s.ids[l.Message.ID]) &&
+		(len(s.Reasons) == 0 || slices.Contains(s.Reasons, l.Record.Reason)) &&
+		(len(s.Types) == 0 || slices.Contains(s.Types, l.Message.Type)) &&
+		s.matchTime(l.Record.DeadAt) &&
+		s.matchHeaders(l.Message.Headers) &&
+		(len(s.Causes) == 0 || slices.Contains(s.Causes, l.Cause().ID)) &&
+		(s.text == nil || s.matchText(l))
+}
+
+func (s *sieve) matchTime(t time.Time) bool {
+	if t.IsZero() {
+		return s.Since.IsZero() && s.Before.IsZero()
+	}
+	return (s.Since.IsZero() || !t.Before(s.Since)) && (s.Before.IsZero() || t.Before(s.Before))
+}
+
+func (s *sieve) matchHeaders(headers handler.Headers) bool {
+	for key, want := range s.Headers {
+		if !slices.ContainsFunc(headers, func(h handler.Header) bool {
+			return h.Key == key && (want == "" || valueText(h.Value) == want)
+		}) {
+			return false
+		}
+	}
+	return true
+}
+
+func (s *sieve) matchText(l *Letter) bool {
+	m, r := &l.Message, &l.Record
+	return slices.ContainsFunc([]string{m.ID, m.Type, m.Key, m.CorrelationID, r.Reason, r.Error, r.TraceID, r.Stack}, s.text.MatchString) ||
+		slices.ContainsFunc(m.Headers, func(h handler.Header) bool { return s.text.MatchString(valueText(h.Value)) }) ||
+		s.text.Match(m.Body)
+}
+
+func valueText(v any) string {
+	_, text := inert.Value(v)
+	return text
+}
