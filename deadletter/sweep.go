@@ -169,7 +169,10 @@ func (s *sweep) page(ctx, work context.Context, page []*Letter) error {
 			return err
 		}
 		s.applying <- struct{}{}
-		err := s.apply(work, slices.Clip(chosen[:n]))
+		err := context.Cause(ctx)
+		if err == nil {
+			err = s.apply(work, slices.Clip(chosen[:n]))
+		}
 		<-s.applying
 		s.report()
 		if err != nil {
