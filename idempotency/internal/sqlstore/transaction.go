@@ -1,0 +1,162 @@
+package sqlstore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/idempotency/internal/inbox"
+)
+
+// A Tx is an open transaction. Commit and Rollback end it within [Config.Timeout],
+// whatever has become of their context. Their errors wrap [ErrEnded] or [ErrLost]
+// where those apply.
+type Tx interface {
+	Session
+	// Context returns ctx with the transaction in it, for the handler.
+	Context(ctx context.Context) context.Context
+	Commit(context.Context) error
+	Rollback(context.Context) error
+}
+
+var (
+	// ErrEnded means that the handler ended the transaction, or tried to.
+	ErrEnded = errors.New("the transaction is the store's to end: a handler returns nil to commit and an error to roll back")
+	// ErrLost means that the transaction's connection is dead or silent.
+	ErrLost = errors.New("the connection was lost")
+	// ErrAborted means that a statement failed and the handler carried on.
+	ErrAborted = errors.New("the handler returned nil, but one of its statements had failed and aborted the transaction")
+)
+
+// Lost wraps err in [ErrLost].
+func Lost(err error) error { return fmt.Errorf("%w: %w", ErrLost, err) }
+
+// Transactional returns true: the store itself is the runner of transaction mode.
+func (*Store) Transactional() bool { return true }
+
+// Begin opens a transaction that has recorded as done the records whose result it
+// leaves nil. It returns no transaction if there are none.
+func (s *Store) Begin(ctx context.Context, owner inbox.Owner, records []inbox.Record, results []error) (Tx, error) {
+	tx, inserted, err := s.db.Begin(ctx, s.sql.insert(owner, records, true))
+	if err == nil {
+		if inserted == int64(len(records)) {
+			return tx, nil
+		}
+		err = s.resolve(ctx, tx, owner, records, results, true)
+		if err == nil && len(inbox.Fresh(results)) > 0 {
+			return tx, nil
+		}
+		_ = tx.Rollback(ctx) // the results hold either way
+	}
+	if err := s.busyIfContended(err, results); err != nil {
+		return nil, inbox.Outage(err)
+	}
+	return nil, nil
+}
+
+// Run implements [inbox.Runner].
+func (s *Store) Run(ctx context.Context, records []inbox.Record, results []error, work inbox.Work) error {
+	owner := inbox.NewOwner()
+	tx, err := s.Begin(ctx, owner, records, results)
+	if tx == nil {
+		return err
+	}
+	places := inbox.Fresh(results)
+	end := ending{Store: s, owner: owner, record: records[places[0]], began: time.Now()}
+	returned := false
+	defer func() {
+		if !returned {
+			_ = tx.Rollback(ctx)
+		}
+	}()
+	err = work(tx.Context(ctx))
+	returned = true
+
+	ctx = context.WithoutCancel(ctx)
+	failure := err
+	for _, i := range places {
+		if failure == nil || err == nil && results[i] != nil && errors.Is(failure, handler.ErrSkipped) {
+			failure = results[i]
+		}
+	}
+	if failure == nil {
+		return end.committed(ctx, tx.Commit(ctx))
+	}
+	if verdict := end.rolledBack(ctx, failure, tx.Rollback(ctx)); verdict != nil {
+		return verdict
+	}
+	return err
+}
+
+// An ending decides whose fault it is that a transaction did not commit.
+type ending struct {
+	*Store
+	owner  inbox.Owner
+	record inbox.Record
+	began  time.Time
+}
+
+func (e ending) committed(ctx context.Context, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, ErrEnded):
+		return ended(err)
+	case errors.Is(err, ErrLost) && e.idled(ctx):
+		return e.idleError(err)
+	case errors.Is(err, ErrLost) || e.dialect.FaultOf(err) == Down:
+		return inbox.Outage(err)
+	default:
+		return err
+	}
+}
+
+// rolledBack returns what to report in place of the handler's failure, or nil if
+// that stands. err is the result of the rollback.
+func (e ending) rolledBack(ctx context.Context, failure, err error) error {
+	switch {
+	case errors.Is(failure, ErrEnded):
+		return ended(failure)
+	case errors.Is(err, ErrEnded):
+		// MySQL and SQLite roll back by themselves after some errors. Only a commit matters.
+		rows, err := e.lookup(ctx, e.db, []inbox.Record{e.record})
+		if err != nil {
+			return inbox.Outage(err)
+		}
+		if r, found := rows[string(e.record.ID[:])]; found && r.owner == e.owner {
+			return ended(fmt.Errorf("%w; this one committed, then failed: %w", ErrEnded, failure))
+		}
+	case errors.Is(err, ErrLost):
+		// Drivers close the connection when a statement's context ends. If the
+		// database answers now, it was the statement that was slow.
+		if errors.Is(failure, context.DeadlineExceeded) || errors.Is(failure, context.Canceled) {
+			if err := e.probe(ctx); err != nil {
+				return inbox.Outage(Lost(err))
+			}
+			return nil
+		}
+		if e.idled(ctx) {
+			return e.idleError(failure)
+		}
+		return inbox.Outage(Lost(failure))
+	}
+	if e.dialect.FaultOf(failure) == Down && handler.OutcomeOf(failure) == (handler.Outcome{Kind: handler.KindFailure}) {
+		return inbox.Outage(failure)
+	}
+	return nil
+}
+
+func ended(err error) error { return handler.Permanent("TransactionEnded", err) }
+
+// idled reports whether a database that is well has dropped an old transaction.
+func (e ending) idled(ctx context.Context) bool {
+	return time.Since(e.began) >= e.config.IdleTimeout && e.probe(ctx) == nil
+}
+
+func (e ending) idleError(err error) error {
+	// RetryAfter, because a reset connection in err would count as an outage.
+	return handler.RetryAfter(0, fmt.Errorf("the database ended a transaction that sat idle for %v; use claim mode for slow handlers, or raise Config.IdleTimeout: %w",
+		e.config.IdleTimeout, err))
+}
