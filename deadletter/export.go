@@ -130,7 +130,7 @@ func (m *Manager) readLine(data []byte, types map[string]reflect.Type, retarget 
 		return nil, err
 	}
 	if !retarget && e.Source != "" && (e.Source != m.Source || e.Group != m.Group) {
-		return nil, fmt.Errorf("%w: %.100q, not %q", ErrOtherConsumer, consumerName(e.Source, e.Group), consumerName(m.Source, m.Group))
+		return nil, fmt.Errorf("%w: %.100q, not %q", ErrOtherConsumer, consumerName(e.Source, e.Group), m.String())
 	}
 	return e.letter(types)
 }

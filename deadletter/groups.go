@@ -46,22 +46,23 @@ const (
 // Groups reads the letters that match f and sorts them by cause, in bounded memory.
 // If progress is not nil, it is called now and then with the summary so far.
 func (m *Manager) Groups(ctx context.Context, f Filter, progress func(Summary)) (Summary, error) {
-	t := tally{groups: map[string]*counter{}, step: 1}
+	var t Tally
 	var reported time.Time
 	for l, err := range m.List(ctx, f) {
 		if err != nil {
-			return t.summary(), err
+			return t.Summary(), err
 		}
-		t.add(l)
+		t.Add(l)
 		if progress != nil && t.total%256 == 0 && time.Since(reported) > 250*time.Millisecond {
-			progress(t.summary())
+			progress(t.Summary())
 			reported = time.Now()
 		}
 	}
-	return t.summary(), nil
+	return t.Summary(), nil
 }
 
-type tally struct {
+// A Tally makes a [Summary] of letters from any source. The zero value is ready to use.
+type Tally struct {
 	groups       map[string]*counter
 	total, other int
 	// first, last and step are in seconds.
@@ -74,7 +75,11 @@ type counter struct {
 	arrivals map[int64]int
 }
 
-func (t *tally) add(l *Letter) {
+// Add counts a letter and returns its cause.
+func (t *Tally) Add(l *Letter) Cause {
+	if t.groups == nil {
+		t.groups, t.step = map[string]*counter{}, 1
+	}
 	cause := l.Cause()
 	c := t.groups[cause.ID]
 	if c == nil {
@@ -106,24 +111,25 @@ func (t *tally) add(l *Letter) {
 		t.widen(at.Unix())
 		c.arrivals[at.Unix()/t.step]++
 	}
+	return c.Cause
 }
 
 // dropSmallest makes room, so that a large group is found even if it starts late.
-func (t *tally) dropSmallest() {
+func (t *Tally) dropSmallest() {
 	for _, c := range t.largestFirst()[maxGroups/2:] {
 		t.other += c.Count
 		delete(t.groups, c.ID)
 	}
 }
 
-func (t *tally) largestFirst() []*counter {
+func (t *Tally) largestFirst() []*counter {
 	return slices.SortedFunc(maps.Values(t.groups), func(a, b *counter) int {
 		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.ID, b.ID))
 	})
 }
 
 // widen stretches the time axis to take in at, merging steps until they are few enough.
-func (t *tally) widen(at int64) {
+func (t *Tally) widen(at int64) {
 	t.first, t.last = min(cmp.Or(t.first, at), at), max(t.last, at)
 	for t.last/t.step-t.first/t.step >= maxSteps {
 		factor := stepFactor(t.step)
@@ -150,7 +156,8 @@ func stepFactor(step int64) int64 {
 	return 2
 }
 
-func (t *tally) summary() Summary {
+// Summary describes the letters added so far.
+func (t *Tally) Summary() Summary {
 	s := Summary{Total: t.total, Other: t.other}
 	var steps int64
 	if t.last > 0 {

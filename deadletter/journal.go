@@ -26,7 +26,7 @@ func (m *Manager) CreateJournal(dir string) (*JournalFile, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	consumer := url.QueryEscape(strings.ReplaceAll(consumerName(m.Source, m.Group), "/", "."))
+	consumer := url.QueryEscape(strings.ReplaceAll(m.String(), "/", "."))
 	name := consumer[:min(len(consumer), 160)] + time.Now().UTC().Format("-20060102T150405Z-") + rand.Text()[:6] + ".jsonl"
 	file, err := os.OpenFile(filepath.Join(dir, name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {

@@ -45,6 +45,9 @@ func (m *Manager) List(ctx context.Context, f Filter) iter.Seq2[*Letter, error] 
 	}
 }
 
+// String names the consumer, as "source" or "source/group".
+func (m *Manager) String() string { return consumerName(m.Source, m.Group) }
+
 func consumerName(source, group string) string {
 	if group == "" {
 		return source

@@ -100,7 +100,7 @@ func (m *Manager) newSending(ctx context.Context, o RedriveOptions, claimed bool
 			watch.sending(copies, claimed)
 		}
 		if err := m.Queue.Send(ctx, copies); err != nil {
-			return fmt.Errorf("send to %s: %w", consumerName(m.Source, m.Group), err)
+			return fmt.Errorf("send to %s: %w", m.String(), err)
 		}
 		s.result.Done += len(batch)
 		if !claimed {
