@@ -114,7 +114,8 @@ func (t *transaction) diagnose(ctx context.Context, err error) error {
 	case t.db.dialect.FaultOf(err) == sqlstore.Down:
 		return sqlstore.Lost(err)
 	case t.unanswered(err) && rollback != nil:
-		return sqlstore.Lost(err)
+		// The MySQL driver gives the same error for both.
+		return sqlstore.Lost(fmt.Errorf("%w (unless the handler left a query's rows open)", err))
 	case t.unanswered(err):
 		return fmt.Errorf("the handler may have left a query open; close its rows: %w", err)
 	}

@@ -97,7 +97,7 @@ func (s *Store) probe(ctx context.Context) error {
 // sweep deletes expired rows a few at a time. While there are more it rests three
 // times as long as it worked, so a busy database is asked for less.
 func (s *Store) sweep(ctx context.Context) {
-	for pause := s.config.SweepInterval / 10; ; {
+	for pause := min(s.config.SweepInterval, time.Second); ; {
 		select {
 		case <-ctx.Done():
 			return

@@ -1,0 +1,155 @@
+package postgres_test
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/idempotency"
+	"github.com/settle/settle/idempotency/postgres"
+)
+
+const (
+	benchTables = "create table entries (id text, amount bigint); create table inbox (id text primary key)"
+	benchWrite  = "insert into entries values ($1, $2)"
+	batchSize   = 128
+)
+
+// drive has workers goroutines handle b.N messages, size at a time.
+func drive(b *testing.B, workers, size int, handle func(context.Context) error) {
+	run := func(messages int) {
+		var left atomic.Int64
+		left.Store(int64(messages))
+		var running sync.WaitGroup
+		for range workers {
+			running.Go(func() {
+				for left.Add(int64(-size))+int64(size) > 0 {
+					if err := handle(b.Context()); err != nil {
+						b.Error(err)
+						return
+					}
+				}
+			})
+		}
+		running.Wait()
+	}
+	run(4 * workers * size) // opens the connections
+	b.ResetTimer()
+	run(b.N)
+	b.StopTimer()
+	b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "msgs/s")
+}
+
+// handWritten keeps its ids for ever, so unlike the store it has no index on time.
+func (s *site) handWritten(b *testing.B, workers int) {
+	pool := s.pool(fmt.Sprintf("&pool_max_conns=%d", workers))
+	drive(b, workers, 1, func(ctx context.Context) error {
+		return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+			id := rand.Text()
+			tag, err := tx.Exec(ctx, "insert into inbox values ($1) on conflict do nothing", id)
+			if err == nil && tag.RowsAffected() == 1 {
+				_, err = tx.Exec(ctx, benchWrite, id, 1)
+			}
+			return err
+		})
+	})
+}
+
+func (s *site) single(b *testing.B, mode idempotency.Mode, workers int, write func(context.Context, string, ...any) error) {
+	inbox := s.inbox(mode, postgres.Config{})
+	drive(b, workers, 1, func(ctx context.Context) error {
+		id := rand.Text()
+		return do(ctx, inbox, id, func(ctx context.Context) error { return write(ctx, benchWrite, id, 1) })
+	})
+}
+
+func (s *site) batches(b *testing.B) {
+	inbox := s.inbox(idempotency.Transaction, postgres.Config{})
+	write := handler.BatchFunc(func(ctx context.Context, batch []*handler.Message) error {
+		for _, m := range batch {
+			if err := postgres.Queue(ctx, benchWrite, m.ID, 1); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	drive(b, 4, batchSize, func(ctx context.Context) error {
+		keys, batch := make([]idempotency.Key, batchSize), make([]*handler.Message, batchSize)
+		for i := range keys {
+			keys[i].ID = rand.Text()
+			batch[i] = &handler.Message{ID: keys[i].ID}
+		}
+		return inbox.DoBatch(ctx, keys, batch, write, make([]error, batchSize))
+	})
+}
+
+func benchModes(b *testing.B, site func(*testing.B) *site) {
+	b.Run("Tx/64", func(b *testing.B) { site(b).single(b, idempotency.Transaction, 64, exec) })
+	b.Run("Queued/256", func(b *testing.B) { site(b).single(b, idempotency.Queued, 256, postgres.Queue) })
+	b.Run("Batch/4x128", func(b *testing.B) { site(b).batches(b) })
+}
+
+func BenchmarkInbox(b *testing.B) {
+	empty := func(b *testing.B) *site { return newSite(b, benchTables) }
+	for _, workers := range []int{16, 32, 64} {
+		b.Run(fmt.Sprintf("HandWritten/%d", workers), func(b *testing.B) { empty(b).handWritten(b, workers) })
+	}
+	b.Run("Tx/15", func(b *testing.B) { empty(b).single(b, idempotency.Transaction, 15, exec) })
+	benchModes(b, empty)
+}
+
+// BenchmarkHotRows has two stores, as two workers would, update the same few rows.
+func BenchmarkHotRows(b *testing.B) {
+	s := newSite(b, "create table accounts (id int primary key, balance bigint); insert into accounts select generate_series(0, 999), 0")
+	inboxes := []idempotency.Inbox{s.inbox(idempotency.Queued, postgres.Config{}), s.inbox(idempotency.Queued, postgres.Config{})}
+	var turn atomic.Int64
+	drive(b, 256, 1, func(ctx context.Context) error {
+		id := rand.Text()
+		return do(ctx, inboxes[turn.Add(1)%2], id, func(ctx context.Context) error {
+			return postgres.Queue(ctx, "update accounts set balance = balance + 1 where id = $1", (int(id[0])*32+int(id[1]))%1000)
+		})
+	})
+}
+
+// BenchmarkTenMillionRows fills about 3 GB and takes minutes. The first half of the
+// store's rows expire after the first round, so the second runs during their clean-up.
+func BenchmarkTenMillionRows(b *testing.B) {
+	if os.Getenv("SETTLE_TEST_FULL") == "" {
+		b.Skip("set SETTLE_TEST_FULL=1")
+	}
+	s := newSite(b, benchTables)
+	schema, _ := postgres.Schema(postgres.Config{})
+	s.run(schema + `
+		alter table settle_inbox drop constraint settle_inbox_pkey;
+		alter table inbox drop constraint inbox_pkey;
+		insert into inbox select md5(i::text) from generate_series(1, 10000000) i;
+		alter table inbox add primary key (id)`)
+	expiry := time.Now().Add(150 * time.Second)
+	s.run(fmt.Sprintf(`
+		insert into settle_inbox
+		select id, id, i, true, to_timestamp(%d) + case when i <= 5000000 then interval '0' else interval '7 days' end + i * interval '1 microsecond'
+		from generate_series(1, 10000000) i, decode(md5(i::text), 'hex') id;
+		alter table settle_inbox add primary key (id)`, expiry.Unix()))
+	s.run("vacuum analyze settle_inbox, inbox")
+	s.run("checkpoint")
+	full := func(b *testing.B) *site { return &site{t: b, url: s.url, admin: s.admin} }
+	round := func(b *testing.B) {
+		b.Run("HandWritten/32", func(b *testing.B) { full(b).handWritten(b, 32) })
+		benchModes(b, full)
+	}
+	b.Run("AtRest", round)
+	if time.Now().After(expiry) {
+		b.Log("clean-up began before the first round was over")
+	}
+	time.Sleep(time.Until(expiry.Add(5 * time.Second)))
+	b.Run("Sweeping", round)
+	b.Logf("%d of 5,000,000 expired rows are left", s.number("select count(*) from settle_inbox where expires_at < now()"))
+}
