@@ -38,6 +38,7 @@ func (s *Server) serveAdmin(k *socket, w http.ResponseWriter, r *http.Request) {
 	a := &adminCall{Server: s, http: r, path: strings.Trim(r.URL.Path, "/"), body: body, status: http.StatusOK}
 	s.lock()
 	err = a.run()
+	w.Header().Set("Date", s.ns.Reported(s.ns.Now()).UTC().Format(http.TimeFormat))
 	s.unlock()
 
 	switch actionOf(err) {
@@ -206,7 +207,6 @@ func (a *adminCall) update(kind broker.Kind, settings broker.Settings) (*broker.
 	if err := e.Update(settings); err != nil {
 		return nil, err
 	}
-	a.detachFrom(func(other *broker.Entity) bool { return other == e }, "updated")
 	return e, nil
 }
 
@@ -216,17 +216,17 @@ func (a *adminCall) delete() error {
 		return err
 	}
 	a.ns.Delete(e)
-	a.detachFrom(func(other *broker.Entity) bool { return other.Deleted }, "deleted")
 	return nil
 }
 
-func (s *Server) detachFrom(changed func(*broker.Entity) bool, how string) {
+// detachFrom closes the links to an entity that was updated or deleted.
+func (s *Server) detachFrom(e *broker.Entity) {
 	for c := range s.conns {
 		c.detachIf(func(l *link) error {
-			if !changed(l.queue.Entity) {
+			if l.queue.Entity != e {
 				return nil
 			}
-			return broker.Errorf(broker.DetachForced, "the entity %q was %s", l.queue.Entity.Path, how)
+			return broker.Errorf(broker.DetachForced, "the entity %q was updated or deleted", e.Path)
 		})
 	}
 }

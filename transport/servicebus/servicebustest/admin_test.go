@@ -59,7 +59,7 @@ func TestInvalidAndUnmodelledSettingsAreRefusedByName(t *testing.T) {
 		"MaxSizeInMegabytes": {MaxSizeInMegabytes: new(int32(100))},
 		"20 seconds":         {DuplicateDetectionHistoryTimeWindow: new("PT5S")},
 		"cannot forward":     {ForwardTo: new("nowhere")},
-		"AutoDeleteOnIdle":   {AutoDeleteOnIdle: new("PT10M")},
+		"AutoDeleteOnIdle":   {AutoDeleteOnIdle: new("PT1M")},
 		"authorization rule": {AuthorizationRules: []admin.AuthorizationRule{{KeyName: new("k")}}},
 	} {
 		err := r.createQueue("q", p)

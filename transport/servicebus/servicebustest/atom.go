@@ -82,12 +82,12 @@ type entityXML struct {
 	ForwardTo                                 string `xml:",omitempty"`
 	ForwardDeadLetteredMessagesTo             string `xml:",omitempty"`
 	UserMetadata                              string `xml:",omitempty"`
+	AutoDeleteOnIdle                          isoDuration
 	SupportOrdering                           bool
 	EnablePartitioning                        bool
 	MaxMessageSizeInKilobytes                 int `xml:",omitempty"`
 
 	// Refused unless they have their defaults.
-	AutoDeleteOnIdle      isoDuration
 	EnableExpress         bool
 	IsAnonymousAccessible bool
 	AuthorizationRules    []struct{}                   `xml:"AuthorizationRules>AuthorizationRule"`
@@ -110,8 +110,6 @@ func (d *entityXML) check() error {
 	switch size := d.MaxSizeInMegabytes; {
 	case len(d.Unknown) > 0:
 		return notModelled(d.Unknown[0].XMLName.Local)
-	case d.AutoDeleteOnIdle != 0 && d.AutoDeleteOnIdle != isoDuration(broker.Forever):
-		return notModelled("AutoDeleteOnIdle")
 	case d.EnableExpress || d.IsAnonymousAccessible:
 		return notModelled("an express or anonymous entity")
 	case len(d.AuthorizationRules) > 0:
@@ -142,6 +140,7 @@ func (d *entityXML) settings() (broker.Settings, error) {
 		ForwardTo:              pathOf(d.ForwardTo),
 		ForwardDeadLettersTo:   pathOf(d.ForwardDeadLetteredMessagesTo),
 		Status:                 d.Status,
+		AutoDeleteOnIdle:       time.Duration(d.AutoDeleteOnIdle),
 		Metadata:               d.UserMetadata,
 		Unbatched:              !*cmp.Or(d.EnableBatchedOperations, new(true)),
 		Ordered:                d.SupportOrdering,
@@ -163,12 +162,12 @@ func (s *Server) describe(e *broker.Entity) *entryXML {
 		UserMetadata:                     e.Metadata,
 		SupportOrdering:                  e.Ordered,
 		EnablePartitioning:               e.Partitioned,
-		AutoDeleteOnIdle:                 isoDuration(broker.Forever),
+		AutoDeleteOnIdle:                 isoDuration(e.AutoDeleteOnIdle),
 		SizeInBytes:                      n.Bytes,
 		MessageCount:                     n.Active + n.Scheduled + n.DeadLetter + n.TransferDeadLetter,
 		CreatedAt:                        s.timestamp(e.Created),
 		UpdatedAt:                        s.timestamp(e.Updated),
-		AccessedAt:                       s.timestamp(s.ns.Now()),
+		AccessedAt:                       s.timestamp(e.Accessed),
 		CountDetails: countsXML{
 			ActiveMessageCount: n.Active, DeadLetterMessageCount: n.DeadLetter,
 			ScheduledMessageCount: n.Scheduled, TransferDeadLetterMessageCount: n.TransferDeadLetter,

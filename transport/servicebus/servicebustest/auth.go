@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"fmt"
+	"iter"
 	"net/url"
 	"strconv"
 	"strings"
@@ -50,8 +51,43 @@ func (r Rights) String() string {
 func (s *Server) ConnectionString() string { return s.ConnectionStringFor(Manage) }
 
 // ConnectionStringFor is like [Server.ConnectionString], with only the given rights.
-func (s *Server) ConnectionStringFor(r Rights) string {
-	return fmt.Sprintf("Endpoint=sb://%s;SharedAccessKeyName=%v;SharedAccessKey=%s;UseDevelopmentEmulator=true", s.Addr(), r, s.key(r))
+func (s *Server) ConnectionStringFor(r Rights) string { return s.connectionString(r.String()) }
+
+// ConnectionStringForEntities is like [Server.ConnectionString], with a new key that has
+// rights by path, as role assignments do. Each covers what is under its path, and the
+// empty path covers the namespace.
+func (s *Server) ConnectionStringForEntities(rights map[string]Rights) string {
+	scoped := map[string]Rights{}
+	for path, r := range rights {
+		scoped[pathOf(path)] |= r
+	}
+	s.lock()
+	defer s.unlock()
+	name := "Scoped-" + strconv.Itoa(len(s.keys))
+	s.keys[name] = scoped
+	return s.connectionString(name)
+}
+
+func (s *Server) connectionString(keyName string) string {
+	return fmt.Sprintf("Endpoint=sb://%s;SharedAccessKeyName=%s;SharedAccessKey=%s;UseDevelopmentEmulator=true", s.Addr(), keyName, s.key(keyName))
+}
+
+// namespaceKeys has a key for each combination of rights.
+func namespaceKeys() map[string]map[string]Rights {
+	keys := map[string]map[string]Rights{}
+	for r := range allRights + 1 {
+		keys[r.String()] = map[string]Rights{"": r}
+	}
+	return keys
+}
+
+// scopes yields path and each path above it, ending with the namespace's empty one.
+func scopes(path string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for yield(path) && path != "" {
+			path = path[:max(strings.LastIndexByte(path, '/'), 0)]
+		}
+	}
 }
 
 // Credential returns a credential whose bearer token the server accepts for the given
@@ -64,7 +100,7 @@ func (c credential) GetToken(context.Context, policy.TokenRequestOptions) (azcor
 	return azcore.AccessToken{Token: string(c), ExpiresOn: time.Now().Add(time.Hour)}, nil
 }
 
-func (s *Server) key(r Rights) string         { return sign(s.secret, "key "+r.String()) }
+func (s *Server) key(name string) string      { return sign(s.secret, "key "+name) }
 func (s *Server) bearerToken(r Rights) string { return sign(s.secret, "bearer "+r.String()) }
 
 func sign(key, text string) string {
@@ -84,24 +120,23 @@ func (g *grant) allows(anyOf Rights) bool { return g != nil && g.rights&(anyOf|M
 
 // verify checks a shared access signature or a bearer token for use on path.
 func (s *Server) verify(token, path string) (*grant, error) {
-	fields, isSAS := strings.CutPrefix(token, "SharedAccessSignature ")
+	if fields, ok := strings.CutPrefix(token, "SharedAccessSignature "); ok {
+		return s.verifySAS(fields, path)
+	}
+	for r := range allRights + 1 {
+		if strings.TrimPrefix(token, "Bearer ") == s.bearerToken(r) {
+			return &grant{rights: r}, nil
+		}
+	}
+	return nil, broker.Errorf(broker.Unauthorized, "InvalidToken: the token was not issued by this server")
+}
+
+func (s *Server) verifySAS(fields, path string) (*grant, error) {
 	sas := map[string]string{}
 	for field := range strings.SplitSeq(fields, "&") {
 		name, value, _ := strings.Cut(field, "=")
 		sas[name] = value
 	}
-	for r := range allRights + 1 {
-		if isSAS && sas["skn"] == r.String() {
-			return s.verifySAS(sas, r, path)
-		}
-		if !isSAS && strings.TrimPrefix(token, "Bearer ") == s.bearerToken(r) {
-			return &grant{rights: r}, nil
-		}
-	}
-	return nil, broker.Errorf(broker.Unauthorized, "InvalidToken: the token or its key was not issued by this server")
-}
-
-func (s *Server) verifySAS(sas map[string]string, r Rights, path string) (*grant, error) {
 	// What does not parse is left empty, and fails the checks below.
 	signature, _ := url.PathUnescape(sas["sig"])
 	resource, _ := url.QueryUnescape(sas["sr"])
@@ -112,14 +147,18 @@ func (s *Server) verifySAS(sas map[string]string, r Rights, path string) (*grant
 	scope, _ := url.PathUnescape(pathOf(resource))
 	expires := time.Unix(seconds, 0)
 	switch {
-	case signature != sign(s.key(r), sas["sr"]+"\n"+sas["se"]):
+	case signature != sign(s.key(sas["skn"]), sas["sr"]+"\n"+sas["se"]):
 		return nil, broker.Errorf(broker.Unauthorized, "InvalidSignature: the token has an invalid signature")
 	case !expires.After(s.ns.Now()):
 		return nil, broker.Errorf(broker.Unauthorized, "ExpiredToken: the token has expired")
 	case scope != "" && !strings.HasPrefix(path+"/", scope+"/"):
 		return nil, broker.Errorf(broker.Unauthorized, "InvalidAudience: the token is for %q, not %q", scope, path)
 	}
-	return &grant{rights: r, expires: expires}, nil
+	g := &grant{expires: expires}
+	for scope := range scopes(path) {
+		g.rights |= s.keys[sas["skn"]][scope]
+	}
+	return g, nil
 }
 
 // putToken serves a request to $cbs.
@@ -158,12 +197,12 @@ func (c *conn) grant(path string, g *grant) {
 }
 
 func (c *conn) authorize(path string, anyOf Rights) error {
-	for scope := path; !c.grants[scope].allows(anyOf); scope = scope[:max(strings.LastIndexByte(scope, '/'), 0)] {
-		if scope == "" {
-			return missingClaim(anyOf, path)
+	for scope := range scopes(path) {
+		if c.grants[scope].allows(anyOf) {
+			return nil
 		}
 	}
-	return nil
+	return missingClaim(anyOf, path)
 }
 
 func missingClaim(r Rights, path string) error {

@@ -35,6 +35,32 @@ func (s *Server) Counts(path string) (c Counts, err error) {
 	return c, err
 }
 
+// A Message is a copy of a message that the server holds.
+type Message struct {
+	SequenceNumber         int64
+	ID, SessionID, Subject string
+	// Properties has each application property as a string, bool, int64, float64 or
+	// time.Time, or as nil if it has another type.
+	Properties map[string]any
+	// Body is the data sections, joined.
+	Body []byte
+	// DeliveryCount is how many deliveries have been counted against the message.
+	// The Go SDK reports one more.
+	DeliveryCount               int
+	Locked, Deferred, Scheduled bool
+}
+
+// Messages returns the messages at path, ordered by sequence number. It changes nothing.
+func (s *Server) Messages(path string) (messages []Message, err error) {
+	err = s.withQueue(path, func(q *broker.Queue) error {
+		for _, m := range q.Snapshots() {
+			messages = append(messages, Message(m))
+		}
+		return nil
+	})
+	return messages, err
+}
+
 // ExpireLocks ends every message and session lock at path as if its time had run out.
 func (s *Server) ExpireLocks(path string) error {
 	return s.withQueue(path, func(q *broker.Queue) error {

@@ -35,7 +35,8 @@ type Server struct {
 	sockets   map[*socket]struct{}
 	conns     map[*conn]struct{}
 	unflushed []*conn
-	scratch   []byte // for encoding one delivery
+	scratch   []byte                       // for encoding one delivery
+	keys      map[string]map[string]Rights // by name, then by the path that they cover
 	faults    []*Injection
 	calls     map[call]int
 	credits   int
@@ -57,8 +58,10 @@ func Start(cfg Config) (*Server, error) {
 		alarm:   time.NewTimer(broker.Forever),
 		sockets: map[*socket]struct{}{},
 		conns:   map[*conn]struct{}{},
+		keys:    namespaceKeys(),
 		calls:   map[call]int{},
 	}
+	s.ns.Changed = s.detachFrom
 	s.SetLatency(cfg.Latency)
 	for _, q := range cfg.Queues {
 		if err := s.CreateQueue(q); err != nil {

@@ -104,6 +104,7 @@ func (c *Consumer) Want(want bool) {
 	case !want && c.place != nil:
 		c.lane.waiting.Remove(c.place)
 		c.place = nil
+		c.queue.Entity.touch()
 	}
 }
 

@@ -36,6 +36,7 @@ const (
 
 	maxLockDuration    = 5 * time.Minute
 	maxDuplicateWindow = 7 * 24 * time.Hour
+	minIdle            = 5 * time.Minute
 	maxRuleName        = 50
 )
 
@@ -55,6 +56,7 @@ type Settings struct {
 	ForwardTo              string
 	ForwardDeadLettersTo   string
 	Status                 string
+	AutoDeleteOnIdle       time.Duration
 
 	// These are kept for the admin API and change nothing.
 	Metadata           string
@@ -77,7 +79,7 @@ type Entity struct {
 	Path             string
 	Name             string // of a subscription, the last part of Path
 	Created, Updated time.Time
-	Deleted          bool
+	Accessed         time.Time
 	Rules            []Rule
 
 	ns                       *Namespace
@@ -87,6 +89,7 @@ type Entity struct {
 	bytes                    int64
 	sequence                 int64
 	seen                     map[identity]struct{}
+	idleTimer                *Timer
 	duplicates               int
 }
 
@@ -102,6 +105,9 @@ func (e *Entity) Update(s Settings) error {
 		return err
 	}
 	e.Updated = e.ns.now
+	e.ns.Changed(e)
+	e.touch()
+	e.watchIdle()
 	if e.ForwardTo != "" {
 		e.main.forwardWaiting(e.ForwardTo)
 	}
@@ -118,6 +124,7 @@ func (e *Entity) configure(s Settings) error {
 	s.DuplicateWindow = cmp.Or(s.DuplicateWindow, 10*time.Minute)
 	s.MaxSize = cmp.Or(s.MaxSize, 1<<30)
 	s.MaxMessageSize = cmp.Or(s.MaxMessageSize, e.ns.MaxMessageSize)
+	s.AutoDeleteOnIdle = cmp.Or(s.AutoDeleteOnIdle, Forever)
 	s.Status = cmp.Or(s.Status, statusActive)
 	switch {
 	case s.LockDuration < 0 || s.LockDuration > maxLockDuration:
@@ -126,6 +133,8 @@ func (e *Entity) configure(s Settings) error {
 		return Errorf(BadArgument, "%s: the duplicate detection window is %v; use a positive one of at most 7 days", e.Path, s.DuplicateWindow)
 	case s.MaxDeliveryCount < 0 || s.TTL < 0 || s.MaxSize < 0 || s.MaxMessageSize < 0:
 		return Errorf(BadArgument, "%s: the maximum delivery count, the TTL and the sizes cannot be negative", e.Path)
+	case s.AutoDeleteOnIdle < minIdle:
+		return Errorf(BadArgument, "%s: AutoDeleteOnIdle is %v; use at least %v", e.Path, s.AutoDeleteOnIdle, minIdle)
 	case s.Sessions && s.ForwardTo != "":
 		return Errorf(BadArgument, "%s: an entity with sessions cannot forward its messages", e.Path)
 	case !slices.Contains([]string{statusActive, statusDisabled, statusSendDisabled, statusReceiveDisabled}, s.Status):
@@ -141,6 +150,33 @@ func (e *Entity) configure(s Settings) error {
 	}
 	e.Settings = s
 	return nil
+}
+
+// touch records a use of e, which is also a use of its topic.
+func (e *Entity) touch() { e.Accessed, e.account.Accessed = e.ns.now, e.ns.now }
+
+// watchIdle deletes e once it has gone unused for long enough.
+func (e *Entity) watchIdle() {
+	e.ns.Stop(e.idleTimer)
+	if e.AutoDeleteOnIdle == Forever {
+		return
+	}
+	e.idleTimer = e.ns.At(e.Accessed.Add(e.AutoDeleteOnIdle), func() {
+		if e.inUse() {
+			e.touch()
+		}
+		if e.ns.now.Sub(e.Accessed) < e.AutoDeleteOnIdle {
+			e.watchIdle()
+		} else {
+			e.ns.Delete(e)
+		}
+	})
+}
+
+func (e *Entity) inUse() bool {
+	q := e.main
+	return q.inState[scheduled] > 0 || q.lane.waiting.Len() > 0 || len(q.held) > 0 ||
+		slices.ContainsFunc(e.subscriptions, (*Entity).inUse)
 }
 
 // Rule finds a rule of a subscription by name, in any case.
@@ -162,6 +198,7 @@ func (e *Entity) AddRule(r Rule) error {
 		return Errorf(AlreadyExists, "%s already has a rule %q", e.Path, r.Name)
 	}
 	r.Created = e.ns.now
+	e.touch()
 	e.Rules = append(e.Rules, r)
 	return nil
 }

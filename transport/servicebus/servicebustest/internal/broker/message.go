@@ -132,6 +132,32 @@ func (v *envelope) partition() string {
 	return v.content.Annotations.Get(partitionKey).Text()
 }
 
+// A Snapshot is a copy of a message. The public type Message documents it.
+type Snapshot struct {
+	SequenceNumber              int64
+	ID, SessionID, Subject      string
+	Properties                  map[string]any
+	Body                        []byte
+	DeliveryCount               int
+	Locked, Deferred, Scheduled bool
+}
+
+func (m *Message) snapshot() Snapshot {
+	p := m.content.Properties.Fields()
+	s := Snapshot{
+		SequenceNumber: m.sequence, ID: p[wire.MessageID].Text(), SessionID: p[wire.GroupID].Text(), Subject: p[wire.Subject].Text(),
+		Properties: map[string]any{}, DeliveryCount: m.failures,
+		Locked: m.locked(), Deferred: m.state == deferred, Scheduled: m.state == scheduled,
+	}
+	for key, value := range m.content.Application.Pairs() {
+		s.Properties[key.Text()] = value.Scalar()
+	}
+	for _, data := range m.content.Sections(wire.SectionData) {
+		s.Body = append(s.Body, data.Bytes()...)
+	}
+	return s
+}
+
 // Append appends m as a receiver sees it. The lock is shown only to its owner.
 func (m *Message) Append(b []byte, owner bool) []byte {
 	ns, out := m.queue.ns, m.content

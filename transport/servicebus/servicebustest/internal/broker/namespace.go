@@ -31,6 +31,8 @@ type Namespace struct {
 	Skew time.Duration
 	// MaxMessageSize applies to entities that set none.
 	MaxMessageSize int
+	// Changed is told of each entity that is updated or deleted. It must close its consumers.
+	Changed func(*Entity)
 
 	entities btree.Map[string, *Entity] // by path in lower case
 	now      time.Time
@@ -83,7 +85,7 @@ func (ns *Namespace) List(kind Kind) []*Entity {
 
 // Create adds an entity. A subscription starts with no rules.
 func (ns *Namespace) Create(kind Kind, path string, s Settings) (*Entity, error) {
-	e := &Entity{Kind: kind, Path: path, Name: path, Created: ns.now, Updated: ns.now, ns: ns}
+	e := &Entity{Kind: kind, Path: path, Name: path, Created: ns.now, Updated: ns.now, Accessed: ns.now, ns: ns}
 	e.account = e
 	key := strings.ToLower(path)
 	if err := e.place(key); err != nil {
@@ -97,6 +99,7 @@ func (ns *Namespace) Create(kind Kind, path string, s Settings) (*Entity, error)
 	}
 	e.main, e.dead, e.transferDead = newQueue(e, key), newQueue(e, key+deadLetterSuffix), newQueue(e, key+transferSuffix)
 	ns.entities.Set(key, e)
+	e.watchIdle()
 	if kind == KindSubscription {
 		e.account.subscriptions = append(e.account.subscriptions, e)
 	}
@@ -123,11 +126,13 @@ func (e *Entity) place(key string) error {
 	return nil
 }
 
-// Delete removes e with its messages and subscriptions. The caller closes its consumers.
+// Delete removes e with its messages and subscriptions.
 func (ns *Namespace) Delete(e *Entity) {
 	for _, sub := range e.Subscriptions() {
 		ns.Delete(sub)
 	}
+	ns.Changed(e)
+	ns.Stop(e.idleTimer)
 	for _, q := range []*Queue{e.main, e.dead, e.transferDead} {
 		for _, m := range q.all.Values() {
 			q.remove(m)
@@ -138,5 +143,4 @@ func (ns *Namespace) Delete(e *Entity) {
 	}
 	e.account.subscriptions = slices.DeleteFunc(e.account.subscriptions, func(sub *Entity) bool { return sub == e })
 	ns.entities.Delete(e.main.Key)
-	e.Deleted = true
 }

@@ -252,6 +252,7 @@ func (q *Queue) ExpireLocks() {
 
 // Peek yields the messages from a sequence number onwards: of one session, or all if session is nil.
 func (q *Queue) Peek(from int64, session *string) iter.Seq[*Message] {
+	q.Entity.touch()
 	return func(yield func(*Message) bool) {
 		messages := &q.all
 		if session != nil {
@@ -263,6 +264,15 @@ func (q *Queue) Peek(from int64, session *string) iter.Seq[*Message] {
 		}
 		messages.Ascend(from, func(_ int64, m *Message) bool { return yield(m) })
 	}
+}
+
+// Snapshots describes every message, in the order of their sequence numbers.
+func (q *Queue) Snapshots() []Snapshot {
+	var all []Snapshot
+	for _, m := range q.all.Values() {
+		all = append(all, m.snapshot())
+	}
+	return all
 }
 
 // TakeDeferred locks or removes deferred messages: all of them, or none if one is not to be had.
@@ -289,6 +299,7 @@ func (q *Queue) TakeDeferred(numbers []int64, lock bool, holder *Consumer) ([]*M
 }
 
 func (q *Queue) take(m *Message, lock bool, holder *Consumer) {
+	q.Entity.touch()
 	if lock {
 		q.lock(m, holder)
 		return

@@ -99,6 +99,7 @@ func (e *Entity) nextSequence() int64 {
 // accept drops, schedules or enqueues a checked message, and returns its sequence number.
 func (e *Entity) accept(v envelope) int64 {
 	ns, number := e.ns, e.nextSequence()
+	e.touch()
 	if e.DetectDuplicates && e.isDuplicate(&v) {
 		e.duplicates++
 		return number
@@ -115,6 +116,7 @@ func (e *Entity) accept(v envelope) int64 {
 	e.main.add(m)
 	// The sum puts the client's wall-clock time on the monotonic clock.
 	m.timer = ns.At(ns.now.Add(due.Sub(ns.now)), func() {
+		e.touch()
 		e.main.remove(m)
 		e.route(m.envelope, e.nextSequence())
 	})
