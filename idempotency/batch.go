@@ -32,7 +32,7 @@ func RunFresh(ctx context.Context, batch []*handler.Message, h handler.BatchHand
 	failed := false
 	if !held && len(fresh) > 0 {
 		err := h.HandleBatch(ctx, fresh)
-		failures, named := errors.AsType[handler.Failures](err)
+		failures, named := err.(handler.Failures) //nolint:errorlint // joined with another error, it would hide that one
 		if err != nil && !named {
 			return err
 		}

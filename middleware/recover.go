@@ -1,0 +1,34 @@
+package middleware
+
+import (
+	"context"
+	"fmt"
+	"runtime/debug"
+
+	"github.com/settle/settle/handler"
+)
+
+// Recover turns a panic into a [*handler.PanicError], which is retried like any failure.
+func Recover() handler.Middleware {
+	return func(next handler.Handler) handler.Handler {
+		return handler.Func(func(ctx context.Context, m *handler.Message) (err error) {
+			defer recoverInto(&err)
+			return readable(next.Handle(ctx, m))
+		})
+	}
+}
+
+func recoverInto(err *error) {
+	if v := recover(); v != nil {
+		*err = &handler.PanicError{Value: fmt.Sprint(v), Stack: string(debug.Stack())}
+	}
+}
+
+// readable calls err's methods, so that a nil pointer returned as an error panics
+// where that is recovered.
+func readable(err error) error {
+	if err != nil {
+		_, _ = err.Error(), handler.OutcomeOf(err)
+	}
+	return err
+}
