@@ -16,7 +16,7 @@ type DiscardOptions struct {
 	Options
 	// Journal gets each letter before it is removed, in the format that
 	// [Manager.Import] reads. If it has a Sync method, as a file and a
-	// [JournalFile] do, that is called before the removal too.
+	// [Journal] do, that is called before the removal too.
 	Journal io.Writer
 	// By and Why go into the journal: who removes the letters, and for what reason.
 	By, Why string

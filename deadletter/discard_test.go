@@ -56,10 +56,7 @@ func TestPurgeTakesOldLettersAndItsJournalSendsThemBack(t *testing.T) {
 	m, q := filled(3, func(i int, l *deadletter.Letter) {
 		l.Record.DeadAt = []time.Time{time.Now().Add(-48 * time.Hour), time.Now(), {}}[i]
 	})
-	journal, err := m.CreateJournal(t.TempDir())
-	if err != nil {
-		t.Fatal(err)
-	}
+	journal := m.NewJournal(t.TempDir())
 	r, err := m.Purge(t.Context(), 24*time.Hour, deadletter.DiscardOptions{Journal: journal, By: "a", Why: "b"})
 	if err := errors.Join(err, journal.Close()); err != nil || r.Done != 1 || q.Depth() != 2 {
 		t.Fatalf("got %+v, %v", r, err)
@@ -77,15 +74,12 @@ func TestPurgeTakesOldLettersAndItsJournalSendsThemBack(t *testing.T) {
 	}
 }
 
-func TestUnusedJournalLeavesNoFile(t *testing.T) {
+func TestJournalIsMadeAtFirstWriteInsideItsFolder(t *testing.T) {
 	dir := t.TempDir()
-	journal, err := (&deadletter.Manager{Source: "../a/b"}).CreateJournal(dir)
-	if err != nil {
-		t.Fatal(err)
-	}
-	during, _ := os.ReadDir(dir)
-	err = journal.Close()
-	if after, _ := os.ReadDir(dir); err != nil || len(during) != 1 || len(after) != 0 {
-		t.Errorf("%v; the folder held %v and then %v", err, during, after)
+	journal := (&deadletter.Manager{Source: "../a/b"}).NewJournal(dir)
+	before, _ := os.ReadDir(dir)
+	_, err := journal.Write([]byte("\n"))
+	if after, _ := os.ReadDir(dir); errors.Join(err, journal.Close()) != nil || len(before) != 0 || len(after) != 1 {
+		t.Errorf("%v; the folder held %v and then %v", err, before, after)
 	}
 }

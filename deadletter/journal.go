@@ -11,32 +11,49 @@ import (
 	"time"
 )
 
-// A JournalFile is a new file for one discard or purge, which only its owner can read.
-type JournalFile struct {
-	file    *os.File
-	written bool
+// A Journal is a file for one discard or purge, for [DiscardOptions.Journal]. It is
+// made at the first write, and only its owner can read it.
+type Journal struct {
+	dir, consumer string
+	file          *os.File
 }
 
-// CreateJournal makes a journal in dir, named for the consumer and the time.
-func (m *Manager) CreateJournal(dir string) (*JournalFile, error) {
-	dir, err := filepath.Abs(dir)
+// NewJournal returns a journal in dir, named for the consumer and the time.
+func (m *Manager) NewJournal(dir string) *Journal {
+	consumer := url.QueryEscape(strings.ReplaceAll(m.String(), "/", "."))
+	return &Journal{dir: dir, consumer: consumer[:min(len(consumer), 160)]}
+}
+
+// Name returns the file's absolute path, or "" if nothing was written.
+func (j *Journal) Name() string {
+	if j.file == nil {
+		return ""
+	}
+	return j.file.Name()
+}
+
+func (j *Journal) Write(p []byte) (int, error) {
+	if j.file == nil {
+		if err := j.create(); err != nil {
+			return 0, err
+		}
+	}
+	return j.file.Write(p)
+}
+
+func (j *Journal) create() error {
+	dir, err := filepath.Abs(j.dir)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, err
+		return err
 	}
-	consumer := url.QueryEscape(strings.ReplaceAll(m.String(), "/", "."))
-	name := consumer[:min(len(consumer), 160)] + time.Now().UTC().Format("-20060102T150405Z-") + rand.Text()[:6] + ".jsonl"
-	file, err := os.OpenFile(filepath.Join(dir, name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return nil, err
+	name := j.consumer + time.Now().UTC().Format("-20060102T150405Z-") + rand.Text()[:6] + ".jsonl"
+	if j.file, err = os.OpenFile(filepath.Join(dir, name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
+		return err
 	}
-	j := &JournalFile{file: file}
-	if err := syncDir(dir); err != nil {
-		return nil, errors.Join(err, j.Close())
-	}
-	return j, nil
+	return syncDir(dir)
 }
 
 // syncDir makes a new file's name survive a power cut. Windows has no such call.
@@ -51,21 +68,18 @@ func syncDir(name string) error {
 	return errors.Join(dir.Sync(), dir.Close())
 }
 
-// Name returns the file's absolute path.
-func (j *JournalFile) Name() string { return j.file.Name() }
-
-func (j *JournalFile) Write(p []byte) (int, error) {
-	j.written = true
-	return j.file.Write(p)
+// Sync waits until what was written is on disk.
+func (j *Journal) Sync() error {
+	if j.file == nil {
+		return nil
+	}
+	return j.file.Sync()
 }
 
-// Sync waits until what was written is on disk.
-func (j *JournalFile) Sync() error { return j.file.Sync() }
-
-// Close closes the file, and deletes it if nothing was written.
-func (j *JournalFile) Close() error {
-	if err := j.file.Close(); err != nil || j.written {
-		return err
+// Close closes the file.
+func (j *Journal) Close() error {
+	if j.file == nil {
+		return nil
 	}
-	return os.Remove(j.Name())
+	return j.file.Close()
 }

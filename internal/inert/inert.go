@@ -113,3 +113,13 @@ func JSON(v any) ([]byte, error) {
 	}
 	return out, nil
 }
+
+// WholeRunes drops the part of a character at the end of text that was cut.
+func WholeRunes(text []byte) []byte {
+	for i := len(text) - 1; i >= max(len(text)-utf8.UTFMax, 0); i-- {
+		if utf8.RuneStart(text[i]) && !utf8.FullRune(text[i:]) {
+			return text[:i]
+		}
+	}
+	return text
+}

@@ -1,0 +1,138 @@
+package console
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+const policy = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; " +
+	"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+
+// guard refuses requests that another site could have caused: by a name that it
+// points at this address, or by a form or script of its own.
+func (c *Console) guard(next http.Handler) http.Handler {
+	next = http.MaxBytesHandler(http.NewCrossOriginProtection().Handler(next), 1<<20)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		h := w.Header()
+		h.Set("Content-Security-Policy", policy)
+		h.Set("X-Content-Type-Options", "nosniff")
+		h.Set("Referrer-Policy", "same-origin")
+		h.Set("Cache-Control", "no-store")
+		if !c.knowsHost((&url.URL{Host: r.Host}).Hostname()) {
+			http.Error(w, "This host name is not one of the console's. Add it with --host, or to Config.Hosts.", http.StatusMisdirectedRequest)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+func (c *Console) knowsHost(host string) bool {
+	return strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback() ||
+		slices.ContainsFunc(c.config.Hosts, func(known string) bool { return strings.EqualFold(known, host) })
+}
+
+// A request is one from an operator who is signed in.
+type request struct {
+	*http.Request
+	// user is empty if the operator signed in with the token.
+	user string
+}
+
+type action func(http.ResponseWriter, request) error
+
+func (c *Console) signedIn(serve action) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if query := r.URL.Query(); c.config.Token != "" && query.Has("token") && r.Method == http.MethodGet {
+			token := query.Get("token")
+			query.Del("token")
+			c.admit(w, r, token, pageAddress(r.URL.Path, query))
+			return
+		}
+		user, ok := c.identify(r)
+		var err error
+		switch {
+		case ok && r.ParseForm() != nil:
+			err = badRequest("The address or the form is damaged.")
+		case ok:
+			err = serve(w, request{r, user})
+		case c.config.Token == "":
+			err = &problem{http.StatusForbidden, "Not allowed", "You are not signed in, or may not use this console."}
+		default:
+			c.askToken(w, pageAddress(r.URL.Path, r.URL.Query()), false)
+		}
+		if err != nil {
+			c.fail(w, err)
+		}
+	})
+}
+
+func (c *Console) identify(r *http.Request) (user string, ok bool) {
+	if c.config.Authenticate != nil {
+		return c.config.Authenticate(r)
+	}
+	want := c.session()
+	return "", slices.ContainsFunc(r.CookiesNamed(want.Name), func(got *http.Cookie) bool {
+		return hmac.Equal([]byte(got.Value), []byte(want.Value))
+	})
+}
+
+// session derives the cookie from the token, so that it holds on every replica. Its
+// name does too, since consoles on one host share cookies whatever their ports.
+func (c *Console) session() *http.Cookie {
+	return &http.Cookie{
+		Name: "settle-" + c.sign("name")[:8], Value: c.sign("session"),
+		HttpOnly: true, SameSite: http.SameSiteLaxMode,
+	}
+}
+
+func (c *Console) sign(s string) string {
+	mac := hmac.New(sha256.New, []byte(c.config.Token))
+	mac.Write([]byte(s))
+	return hex.EncodeToString(mac.Sum(nil))
+}
+
+func (c *Console) signIn(w http.ResponseWriter, r *http.Request) {
+	page, rawQuery, _ := strings.Cut(r.PostFormValue("next"), "?")
+	query, _ := url.ParseQuery(rawQuery)
+	c.admit(w, r, strings.TrimSpace(r.PostFormValue("token")), pageAddress(page, query))
+}
+
+func (c *Console) admit(w http.ResponseWriter, r *http.Request, token, next string) {
+	if c.config.Token == "" || !hmac.Equal([]byte(c.sign(token)), []byte(c.sign(c.config.Token))) {
+		c.askToken(w, next, true)
+		return
+	}
+	cookie := c.session()
+	cookie.Secure = r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https"
+	http.SetCookie(w, cookie)
+	redirect(w, next)
+}
+
+func (c *Console) askToken(w http.ResponseWriter, next string, wrong bool) {
+	c.render(w, http.StatusUnauthorized, "signin", struct {
+		frame
+		Next  string
+		Wrong bool
+	}{frame{Title: "Sign in"}, next, wrong})
+}
+
+// pageAddress returns the relative address of one of the console's pages, or else of the overview.
+func pageAddress(page string, query url.Values) string {
+	page = strings.TrimPrefix(page, "/")
+	if !slices.Contains([]string{"queue", "letter", "confirm", "job"}, page) {
+		return "./"
+	}
+	return page + "?" + query.Encode()
+}
+
+// redirect keeps the address relative. [http.Redirect] would resolve it against a path that lacks the mount's prefix.
+func redirect(w http.ResponseWriter, address string) {
+	w.Header().Set("Location", address)
+	w.WriteHeader(http.StatusSeeOther)
+}
