@@ -1,0 +1,245 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/settle/settle/deadletter"
+	"github.com/settle/settle/transport"
+)
+
+// deadLetters is a dead-letter topic less what its state topic says was removed.
+type deadLetters struct {
+	transport *Transport
+	layout    *layout
+	client    *kgo.Client
+	// claimed is the topic as the latest Claim found it.
+	claimed atomic.Pointer[topic]
+	// untidy is set by Remove.
+	untidy atomic.Bool
+}
+
+const claimPage = 1024
+
+// DeadLetters opens the dead-letter topic of a source. It joins no group.
+func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (deadletter.Queue, error) {
+	l, client, err := t.locate(source)
+	if err != nil {
+		return nil, t.failed("open dead letters", err)
+	}
+	q := &deadLetters{transport: t, layout: l, client: client}
+	if err := q.ensure(ctx, l.DeadLetterTopic, kadm.OpDescribe); err != nil {
+		return nil, t.failed("open dead letters", err)
+	}
+	return q, nil
+}
+
+// ensure checks a side topic, and creates it as a worker would if it is missing.
+func (q *deadLetters) ensure(ctx context.Context, name string, right kadm.ACLOperation) error {
+	_, err := describeOne(ctx, q.client, name, right)
+	if !isMissing(err) || q.transport.config.Provision == transport.ProvisionNone {
+		return err
+	}
+	s, err := q.layout.survey(ctx, q.client, transport.Plan{}, q.transport.config.Provision, false)
+	if err != nil {
+		return err
+	}
+	if err := s.need(name, right); err != nil {
+		return errors.Join(s.need(q.layout.Topic, kadm.OpDescribe), err)
+	}
+	return nil
+}
+
+// A snapshot is the letters that were there at one moment.
+type snapshot struct {
+	*reader
+	ledger *ledger
+	unread []stretch
+}
+
+// snapshot does without a state topic that is missing, or that the client may not even
+// see, unless letters are to be removed. Removed letters then show, and none is hidden.
+func (q *deadLetters) snapshot(ctx context.Context, removing bool) (*snapshot, error) {
+	r, err := newReader(ctx, q.client, q.layout.DeadLetterTopic)
+	if err != nil {
+		return nil, err
+	}
+	s := &snapshot{reader: r}
+	if s.unread, err = r.stretches(ctx); err != nil {
+		return nil, err
+	}
+	s.ledger, err = newLedger(ctx, q.client, q.layout.StateTopic, r.topic)
+	if !removing && s.ledger.reader == nil && (isMissing(err) || isDenied(err)) {
+		err = nil
+	}
+	return s, err
+}
+
+// Stats counts the first page of each partition, and takes the rest to have no gaps.
+func (q *deadLetters) Stats(ctx context.Context) (deadletter.Stats, error) {
+	stats := deadletter.Stats{Name: q.layout.DeadLetterTopic}
+	s, err := q.snapshot(ctx, false)
+	if err != nil {
+		return stats, q.transport.failed("count dead letters", err)
+	}
+	for _, rest := range s.unread {
+		removed := s.ledger.removed[rest.partition]
+		var records []*kgo.Record
+		for len(records) == 0 && rest.start < rest.end {
+			if records, err = s.page(ctx, &rest, removed); err != nil {
+				return stats, q.transport.failed("count dead letters", err)
+			}
+		}
+		if len(records) > 0 {
+			stats.Oldest = earliest(stats.Oldest, q.layout.letter(s.topic, records[0]).Record.DeadAt)
+		}
+		stats.Depth += int64(len(records))
+		if rest.start < rest.end {
+			stats.Depth += rest.end - rest.start - removed.count(rest.span)
+		}
+	}
+	return stats, nil
+}
+
+func (q *deadLetters) Browse(ctx context.Context) iter.Seq2[*deadletter.Letter, error] {
+	return func(yield func(*deadletter.Letter, error) bool) {
+		err := q.read(ctx, false, func(page []*deadletter.Letter) bool {
+			return !slices.ContainsFunc(page, func(l *deadletter.Letter) bool { return !yield(l, nil) })
+		})
+		if err != nil {
+			yield(nil, q.transport.failed("read dead letters", err))
+		}
+	}
+}
+
+// Claim locks nothing. It looks for other operators' removals before each page, so two
+// at once may send some letters twice, under the same id, and cannot lose one.
+func (q *deadLetters) Claim(ctx context.Context) iter.Seq2[[]*deadletter.Letter, error] {
+	return func(yield func([]*deadletter.Letter, error) bool) {
+		defer q.tidy(ctx)
+		err := q.ensure(ctx, q.layout.StateTopic, kadm.OpWrite)
+		if err == nil {
+			err = q.read(ctx, true, func(page []*deadletter.Letter) bool { return yield(page, nil) })
+		}
+		if err != nil {
+			yield(nil, q.transport.failed("claim dead letters", err))
+		}
+	}
+}
+
+func (q *deadLetters) read(ctx context.Context, claiming bool, yield func([]*deadletter.Letter) bool) error {
+	s, err := q.snapshot(ctx, claiming)
+	if err != nil {
+		return err
+	}
+	if claiming {
+		q.claimed.Store(s.topic)
+	}
+	for _, rest := range s.unread {
+		for rest.start < rest.end {
+			records, err := s.page(ctx, &rest, s.ledger.removed[rest.partition])
+			if err != nil {
+				return err
+			}
+			for some := range slices.Chunk(records, claimPage) {
+				if claiming {
+					err = s.ledger.catchUp(ctx)
+				}
+				if err = cmp.Or(err, ctx.Err()); err != nil {
+					return err
+				}
+				if page := q.letters(s, some); len(page) > 0 && !yield(page) {
+					return nil
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func (q *deadLetters) letters(s *snapshot, records []*kgo.Record) []*deadletter.Letter {
+	letters := make([]*deadletter.Letter, 0, len(records))
+	for _, r := range records {
+		if s.ledger.removed[r.Partition].skip(r.Offset) == r.Offset {
+			letters = append(letters, q.layout.letter(s.topic, r))
+		}
+	}
+	return letters
+}
+
+func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) error {
+	t, offsets := q.claimed.Load(), map[int32][]span{}
+	for _, l := range letters {
+		partition, offset, _ := strings.Cut(l.Ref, ":")
+		p, badPartition := strconv.ParseUint(partition, 10, 31)
+		o, badOffset := strconv.ParseUint(offset, 10, 62)
+		if t == nil || badPartition != nil || badOffset != nil {
+			return fmt.Errorf("kafka: dead letter %.40q is not in a page that is being claimed", l.Ref)
+		}
+		offsets[int32(p)] = append(offsets[int32(p)], span{int64(o), int64(o) + 1})
+	}
+	var records []*kgo.Record
+	for partition, some := range offsets {
+		records = append(records, removal{t.identity, partition, spansOf(some)}.record())
+	}
+	q.untidy.Store(true)
+	return q.transport.failed("remove dead letters", q.transport.producer.sendAll(ctx, q.layout.StateTopic, records))
+}
+
+// tidy erases the removed letters at the start of each partition, and forgets the
+// removals that are no longer needed. It is only housekeeping, so it may fail.
+func (q *deadLetters) tidy(ctx context.Context) {
+	if !q.untidy.Swap(false) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	s, err := q.snapshot(ctx, true)
+	if err != nil {
+		return
+	}
+	var erase kadm.Offsets
+	for _, log := range s.unread {
+		if floor := min(s.ledger.removed[log.partition].skip(log.start), log.end); floor > log.start {
+			erase.AddOffset(s.topic.name, log.partition, floor, -1)
+		}
+	}
+	if len(erase) > 0 && q.layout.ownsDeadLetters && s.topic.need(kadm.OpDelete) == nil {
+		_, _ = kadm.NewClient(q.client).DeleteRecords(ctx, erase)
+	}
+	if logs, err := s.stretches(ctx); err == nil {
+		_ = q.transport.producer.sendAll(ctx, q.layout.StateTopic, s.ledger.obsolete(logs))
+	}
+}
+
+// Send writes to the consumer's shortest retry topic, since every group reads the source.
+func (q *deadLetters) Send(ctx context.Context, letters []*deadletter.Letter) error {
+	records := make([]*kgo.Record, len(letters))
+	for i, l := range letters {
+		var err error
+		if records[i], err = newRecord(&l.Message); err != nil {
+			return fmt.Errorf("kafka: send dead letter %.40q: %w", l.Ref, err)
+		}
+		q.layout.address(records[i])
+	}
+	inbox := q.layout.tiers[0]
+	err := q.transport.producer.sendAll(ctx, inbox, records)
+	if isMissing(err) {
+		if err = q.ensure(ctx, inbox, kadm.OpWrite); err == nil {
+			err = q.transport.producer.sendAll(ctx, inbox, records)
+		}
+	}
+	return q.transport.failed("send dead letters", err)
+}
+
+func (*deadLetters) Close() error { return nil }
