@@ -1,0 +1,240 @@
+// Package tap sits between the Service Bus SDK and its socket, and supplies what
+// the SDK has no call for:
+//
+//   - It mends messages that would close the link or panic the SDK.
+//   - It says when messages are about to arrive, and when the broker ends a link.
+//   - It turns an abandon without properties into a release, which the broker does
+//     not count as a delivery, and a grant of [NoCredit] into a grant of none.
+//   - It joins small writes.
+package tap
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/Azure/go-amqp"
+)
+
+// NoCredit is the link credit to ask the SDK for in order to take all credit back.
+// It is the most that the SDK allows, so the link can get none afterwards.
+const NoCredit = 5000
+
+const (
+	frameHeader  = 8
+	maxFrame     = 16 << 20
+	readSize     = 64 << 10
+	maxUnsent    = 1 << 20
+	writeTimeout = 30 * time.Second
+)
+
+// Hooks tell the owner of a [Conn] what happens on it. Any may be nil.
+type Hooks struct {
+	// Arriving is called before n messages are passed to the SDK, and holds them,
+	// with all else that the broker sent, until it returns.
+	Arriving func(n int)
+	// Detached is called when the broker ends or refuses a link with an error.
+	Detached func(*amqp.Error)
+	// Revoked is called once a grant of [NoCredit] is ahead of all later writes.
+	Revoked func()
+	// Ended is called, perhaps more than once, when the socket fails or is closed.
+	Ended func(error)
+}
+
+// A Conn carries AMQP 1.0. Each Write must be one whole frame, as go-amqp's are.
+type Conn struct {
+	net.Conn
+	hooks Hooks
+
+	in      []byte // the start of a frame
+	out     bytes.Buffer
+	partial map[linkID][]byte // messages that span frames
+
+	mu      sync.Mutex
+	changed sync.Cond
+	unsent  []byte
+	err     error
+	flushed chan struct{}
+}
+
+type linkID struct {
+	channel uint16
+	handle  uint64
+}
+
+// New takes over socket.
+func New(socket net.Conn, hooks Hooks) *Conn {
+	c := &Conn{Conn: socket, hooks: hooks, partial: map[linkID][]byte{}, flushed: make(chan struct{})}
+	c.changed.L = &c.mu
+	go c.flush()
+	return c
+}
+
+func (c *Conn) Read(p []byte) (int, error) {
+	for c.out.Len() == 0 {
+		if err := c.fill(); err != nil {
+			c.end(err)
+			return 0, err
+		}
+	}
+	return c.out.Read(p)
+}
+
+// fill reads once, and moves the frames that are then whole to c.out.
+func (c *Conn) fill() error {
+	c.in = slices.Grow(c.in, readSize)
+	n, err := c.Conn.Read(c.in[len(c.in):cap(c.in)])
+	if n == 0 {
+		return err
+	}
+	rest, messages := c.in[:len(c.in)+n], 0
+	for len(rest) >= frameHeader {
+		size := int(binary.BigEndian.Uint32(rest))
+		if bytes.HasPrefix(rest, []byte("AMQP")) { // a protocol header
+			size = frameHeader
+		}
+		if size < frameHeader || size > maxFrame {
+			return errors.New("the server does not speak AMQP 1.0")
+		}
+		if size > len(rest) {
+			break
+		}
+		if c.pass(rest[:size]) {
+			messages++
+		}
+		rest = rest[size:]
+	}
+	c.in = append(c.in[:0], rest...)
+	if messages > 0 && c.hooks.Arriving != nil {
+		c.hooks.Arriving(messages)
+	}
+	return nil
+}
+
+// pass moves a frame to c.out, and reports whether it ends a message of a queue or subscription.
+func (c *Conn) pass(frame []byte) bool {
+	code, list, payload := performative(frame)
+	if code == codeDetach && c.hooks.Detached != nil {
+		if _, cause := described(field(list, 2)); cause != nil {
+			c.hooks.Detached(&amqp.Error{Condition: amqp.ErrCond(text(field(cause, 0))), Description: string(text(field(cause, 1)))})
+		}
+	}
+	if code != codeTransfer {
+		c.out.Write(frame)
+		return false
+	}
+
+	// A message is mended whole, so its last frame carries all of it and the others
+	// go empty. They cannot be left out, since the session counts frames.
+	head, numbered := frame[:len(frame)-len(payload)], false
+	link := linkID{binary.BigEndian.Uint16(frame[6:]), number(field(list, 0))}
+	earlier := c.partial[link]
+	delete(c.partial, link)
+	switch more, aborted := isTrue(field(list, 5)), isTrue(field(list, 9)); {
+	case aborted:
+	case more:
+		c.partial[link], payload = append(earlier, payload...), nil
+	case earlier != nil:
+		payload, numbered = mend(append(earlier, payload...))
+	default:
+		payload, numbered = mend(payload)
+	}
+	c.out.Write(binary.BigEndian.AppendUint32(c.out.AvailableBuffer(), uint32(len(head)+len(payload))))
+	c.out.Write(head[4:])
+	c.out.Write(payload)
+	return numbered
+}
+
+func (c *Conn) Write(frame []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for len(c.unsent) > maxUnsent && c.err == nil {
+		c.changed.Wait()
+	}
+	if c.err != nil {
+		return 0, c.err
+	}
+	c.unsent = append(c.unsent, frame...)
+	c.rewrite(c.unsent[len(c.unsent)-len(frame):])
+	c.changed.Broadcast()
+	return len(frame), nil
+}
+
+// rewrite changes an outgoing frame in place.
+func (c *Conn) rewrite(frame []byte) {
+	switch code, list, _ := performative(frame); code {
+	case codeDisposition:
+		if state := field(list, 4); bytes.Equal(state, []byte{typeDescribed, typeSmallUlong, codeModified, typeList0}) {
+			state[2] = codeReleased
+		}
+	case codeFlow:
+		if credit := field(list, 6); number(credit) == NoCredit {
+			clear(credit[1:])
+			if c.hooks.Revoked != nil {
+				c.hooks.Revoked()
+			}
+		}
+	}
+}
+
+// SetWriteDeadline does nothing. One caller's deadline must not break a socket
+// that many share, so writes have a fixed limit instead.
+func (*Conn) SetWriteDeadline(time.Time) error { return nil }
+
+func (c *Conn) flush() {
+	defer close(c.flushed)
+	var sending []byte
+	for {
+		c.mu.Lock()
+		for len(c.unsent) == 0 && c.err == nil {
+			c.changed.Wait()
+		}
+		sending, c.unsent = c.unsent, sending[:0]
+		c.changed.Broadcast()
+		c.mu.Unlock()
+		if len(sending) == 0 {
+			return
+		}
+		_ = c.Conn.SetWriteDeadline(time.Now().Add(writeTimeout))
+		if _, err := c.Conn.Write(sending); err != nil {
+			c.end(fmt.Errorf("write: %w", err))
+			_ = c.Conn.Close()
+			return
+		}
+	}
+}
+
+func (c *Conn) end(err error) {
+	c.mu.Lock()
+	if c.err == nil {
+		c.err = err
+	}
+	c.changed.Broadcast()
+	c.mu.Unlock()
+	if c.hooks.Ended != nil {
+		c.hooks.Ended(err)
+	}
+}
+
+// Close gives unsent frames a moment to leave, and closes the socket.
+func (c *Conn) Close() error {
+	c.end(net.ErrClosed)
+	select {
+	case <-c.flushed:
+	case <-time.After(time.Second):
+	}
+	return c.Cut()
+}
+
+// Cut closes the socket at once.
+func (c *Conn) Cut() error {
+	c.end(net.ErrClosed)
+	err := c.Conn.Close()
+	<-c.flushed
+	return err
+}

@@ -1,0 +1,259 @@
+package servicebus
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
+
+	"github.com/settle/settle/transport"
+)
+
+const (
+	// firstCredit is what a link starts with. It grows by one for each message that
+	// arrives, so a process that is about to die takes few messages with it.
+	firstCredit = 32
+	// suspectAfter is how many deliveries must have ended in silence for a message to be a suspect.
+	suspectAfter = 3
+	// suspectPatience is how long a suspect keeps others out.
+	suspectPatience = 10 * time.Second
+)
+
+// A pump keeps credit flowing to an entity without sessions.
+//
+// Each crash costs every message in the process a delivery. So that the broker's limit
+// ends only the one that is to blame, suspects are held one at a time at first, and
+// the others are released, which costs nothing.
+type pump struct {
+	r       *receiver
+	entity  entity
+	feed    *feed
+	share   int              // the most credit that it may have out
+	forever *transport.Lease // covers all messages that the broker has already forgotten
+
+	changed chan struct{}
+	seen    int
+	largest int  // a recent message size
+	wary    bool // whether the last message was a suspect
+
+	mu       sync.Mutex
+	suspects map[*receipt]time.Time
+	cleared  int
+}
+
+func newPump(r *receiver, e entity, f *feed, share int) *pump {
+	return &pump{r: r, entity: e, feed: f, share: share, forever: transport.NewLease(), changed: make(chan struct{}, 1), suspects: map[*receipt]time.Time{}}
+}
+
+// An offer is the worker's room, as of a count of messages delivered.
+type offer struct {
+	transport.Room
+	delivered int64
+}
+
+func (p *pump) run(intake context.Context, sink transport.Sink) {
+	offers := make(chan offer)
+	var asking sync.WaitGroup
+	defer asking.Wait()
+	asking.Go(func() { p.ask(intake, sink, offers) })
+	for {
+		select {
+		case o := <-offers:
+			p.feed.want(p.credit(o))
+		case <-p.feed.ready:
+			p.admit(intake, sink)
+			nudge(p.changed)
+		case <-intake.Done():
+			p.finish(sink)
+			return
+		}
+	}
+}
+
+// ask has a goroutine of its own, since messages can arrive while Room waits.
+func (p *pump) ask(intake context.Context, sink transport.Sink, offers chan<- offer) {
+	tick := time.NewTicker(time.Second)
+	defer tick.Stop()
+	for {
+		delivered := p.r.delivered.Load()
+		room, err := sink.Room(intake)
+		if err != nil {
+			return
+		}
+		select {
+		case offers <- offer{room, delivered}:
+		case <-intake.Done():
+			return
+		}
+		select {
+		case <-p.changed:
+		case <-tick.C:
+		case <-intake.Done():
+			return
+		}
+	}
+}
+
+func (p *pump) credit(o offer) int {
+	since := int(p.r.delivered.Load() - o.delivered)
+	if since > 0 {
+		nudge(p.changed)
+	}
+	n := min(o.Messages-since, o.Bytes/max(p.largest, 1)+1, p.share, firstCredit+p.seen)
+	if p.wary {
+		n = min(n, p.roomForSuspects())
+	}
+	return n
+}
+
+// finish stops the flow. Credit left out would bring back each message that is released.
+func (p *pump) finish(sink transport.Sink) {
+	ctx, cancel := context.WithTimeout(p.r.life, closeTimeout)
+	defer cancel()
+	p.feed.revoke(ctx)
+	if p.r.ReceiveAndDelete {
+		p.admit(ctx, sink)
+	} else {
+		p.giveBack(ctx, p.feed.drain())
+	}
+}
+
+// admit delivers what has arrived, up to the first message that there is no place for.
+func (p *pump) admit(ctx context.Context, sink transport.Sink) {
+	messages := p.feed.drain()
+	admitted := make([]*receipt, 0, len(messages))
+	bytes := p.r.bytesLeft()
+	p.largest -= p.largest / 8
+	for i, m := range messages {
+		c := p.r.receiptFor(p.entity, p, m)
+		p.seen, p.largest = min(p.seen+1, maxCredit), max(p.largest, c.size)
+		if p.r.ReceiveAndDelete {
+			c.lease = p.forever
+		} else if bytes <= 0 || !p.screen(c) {
+			defer holdAll(admitted)()
+			// What is on its way goes back too, or it would overtake.
+			for rest := messages[i:]; len(rest) > 0; rest = p.feed.drain() {
+				p.giveBack(p.r.life, rest)
+				if ctx.Err() != nil {
+					break
+				}
+			}
+			break
+		} else if c.lease = p.lock(ctx, c); c.lease == nil {
+			p.gone(c)
+			continue
+		}
+		admitted, bytes = append(admitted, c), bytes-c.size
+	}
+	if len(admitted) > 0 {
+		p.r.deliver(ctx, sink, admitted...)
+	}
+}
+
+// holdAll keeps leases renewed until release is called.
+func holdAll(receipts []*receipt) (release func()) {
+	for _, c := range receipts {
+		c.lease.Hold()
+	}
+	return func() {
+		for _, c := range receipts {
+			c.lease.Release()
+		}
+	}
+}
+
+func (p *pump) giveBack(ctx context.Context, messages []*azservicebus.ReceivedMessage) {
+	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
+	defer cancel()
+	var all sync.WaitGroup
+	for _, m := range messages {
+		all.Go(func() { _ = abandon(nil)(ctx, p.feed.link, m) })
+	}
+	all.Wait()
+}
+
+// lock returns nil if the message's lock ran out on its way here.
+func (p *pump) lock(ctx context.Context, c *receipt) *transport.Lease {
+	renew := func(ctx context.Context) (time.Duration, error) {
+		ttl, err := p.r.t.renew(ctx, p.feed.link, c.message)
+		if err != nil && c.settling.Load() {
+			return 0, errSettling
+		}
+		return ttl, explain(err, rightListen, p.entity)
+	}
+	ttl := p.r.t.clock.left(value(c.message.LockedUntil))
+	if ttl <= 0 {
+		// Either the process was suspended or the clock is wrong. The broker knows which.
+		ctx, cancel := context.WithTimeout(ctx, settleTimeout)
+		defer cancel()
+		var err error
+		if ttl, err = renew(ctx); err != nil {
+			return nil
+		}
+	}
+	return transport.NewExpiringLease(ttl, renew)
+}
+
+var errSettling = errors.New("the message was being settled")
+
+func (t *Transport) renew(ctx context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage) (time.Duration, error) {
+	asked := time.Now()
+	return guarded(func() (time.Duration, error) {
+		if err := link.RenewMessageLock(ctx, m, nil); err != nil {
+			return 0, err
+		}
+		return t.clock.granted(*m.LockedUntil, asked), nil
+	})
+}
+
+// screen reports whether the message may be held now.
+func (p *pump) screen(c *receipt) bool {
+	if p.wary = c.delivery.Redelivered && unexplained(c) >= suspectAfter; !p.wary {
+		return true
+	}
+	if p.roomForSuspects() <= 0 {
+		return false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.suspects[c] = time.Now()
+	return true
+}
+
+func (p *pump) roomForSuspects() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for c, since := range p.suspects {
+		if time.Since(since) > suspectPatience {
+			delete(p.suspects, c)
+			p.cleared++
+		}
+	}
+	return 1 + p.cleared/8 - len(p.suspects)
+}
+
+func (p *pump) waits(c *receipt) { p.gone(c) }
+
+func (p *pump) gone(c *receipt) {
+	p.mu.Lock()
+	if _, ok := p.suspects[c]; ok {
+		delete(p.suspects, c)
+		p.cleared++
+	}
+	p.mu.Unlock()
+	nudge(p.changed)
+}
+
+func (p *pump) dispose(ctx context.Context, c *receipt, d disposition) error {
+	return dispose(ctx, p.feed.link, c.message, d)
+}
+
+func (p *pump) release(ctx context.Context, c *receipt, mark *transport.Mark) error {
+	return p.dispose(ctx, c, abandon(markProperty(c, mark)))
+}
+
+func (p *pump) probe(ctx context.Context) error {
+	return explain(ping(ctx, p.feed.link), rightListen, p.entity)
+}

@@ -1,0 +1,97 @@
+// Package servicebus runs Settle on Azure Service Bus: queues, subscriptions and
+// sessions, through the azservicebus SDK.
+//
+// Consuming needs only the Listen right. A receiver finds out by trying whether its
+// entity has sessions, and whether it may send retry copies and marks. The page
+// docs/servicebus.md describes the entities, rights and limits.
+package servicebus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
+	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
+	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
+	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus/admin"
+
+	"github.com/settle/settle/transport"
+)
+
+var errClosed = errors.New("the transport is closed")
+
+// A Transport is a client of one namespace.
+type Transport struct {
+	config     Config
+	endpoint   endpoint
+	credential azcore.TokenCredential // nil with a connection string
+	web        *http.Transport
+	admin      *admin.Client
+	clock      brokerClock
+	closed     atomic.Bool
+
+	senders pool[*azservicebus.Sender]
+	// readers peek, and hold no messages.
+	readers pool[*azservicebus.Receiver]
+}
+
+var (
+	_ transport.Transport     = (*Transport)(nil)
+	_ transport.Administrator = (*Transport)(nil)
+	_ transport.Peeker        = (*Transport)(nil)
+)
+
+// New checks the configuration. It does not connect.
+func New(config Config) (*Transport, error) {
+	config.Sources = maps.Clone(config.Sources)
+	t := &Transport{config: config}
+	if err := t.setUp(); err != nil {
+		return nil, fmt.Errorf("servicebus: %w", err)
+	}
+	return t, nil
+}
+
+func (t *Transport) setUp() (err error) {
+	t.endpoint, err = parseEndpoint(t.config.URL)
+	if err = errors.Join(err, t.config.validate()); err != nil {
+		return err
+	}
+	t.senders.transport, t.senders.needs, t.senders.attach = t, rightSend, attachSender
+	t.readers.transport, t.readers.needs = t, rightListen
+	t.readers.attach = func(ctx context.Context, client *azservicebus.Client, e entity) (*azservicebus.Receiver, error) {
+		return e.attach(ctx, client, azservicebus.ReceiveModePeekLock)
+	}
+	t.web = &http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: t.config.TLS.Clone(), TLSHandshakeTimeout: dialTimeout, IdleConnTimeout: time.Minute}
+
+	if t.endpoint.connectionString != "" {
+		if t.config.Credential != nil {
+			return errors.New("both Credential and a connection string are set; use an sb:// URL with Credential")
+		}
+		t.admin, err = admin.NewClientFromConnectionString(t.endpoint.connectionString, t.adminOptions())
+		return err
+	}
+	if t.credential = t.config.Credential; t.credential == nil {
+		if t.credential, err = azidentity.NewDefaultAzureCredential(nil); err != nil {
+			return err
+		}
+	}
+	t.admin, err = admin.NewClient(t.endpoint.namespace(), t.credential, t.adminOptions())
+	return err
+}
+
+// System returns "servicebus".
+func (*Transport) System() string { return "servicebus" }
+
+// Close ends the connections that publish and peek. Receivers have their own, so close those first.
+func (t *Transport) Close() error {
+	t.closed.Store(true)
+	t.senders.reset()
+	t.readers.reset()
+	t.web.CloseIdleConnections()
+	return nil
+}

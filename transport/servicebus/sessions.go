@@ -1,0 +1,90 @@
+package servicebus
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
+
+	"github.com/settle/settle/transport"
+	"github.com/settle/settle/transport/servicebus/internal/tap"
+)
+
+// maxAcceptors bounds the connections of a session inlet. The SDK takes ten round
+// trips to authorise each session, one session at a time on a connection.
+const maxAcceptors = 8
+
+// A sessionInlet accepts sessions while it has slots for them.
+type sessionInlet struct {
+	r      *receiver
+	entity entity
+	first  *connection
+	// probeLink is on the dead-letter queue, which takes a plain receiver.
+	probeLink *azservicebus.Receiver
+
+	slots  chan struct{}
+	active atomic.Int32 // slots that sessions have, as against acceptors
+	// delivering counts the goroutines that may still deliver.
+	delivering sync.WaitGroup
+}
+
+func newSessionInlet(r *receiver, e entity, conn *connection) *sessionInlet {
+	slots := cmp.Or(r.MaxSessions, 2*r.plan.Concurrency)
+	return &sessionInlet{r: r, entity: e, first: conn, slots: make(chan struct{}, slots)}
+}
+
+func (in *sessionInlet) run(intake context.Context, sink transport.Sink) {
+	in.delivering.Go(func() { in.accept(intake, sink, in.first, min(cap(in.slots), maxAcceptors)-1) })
+	in.delivering.Wait()
+}
+
+// accept starts the next of the spare acceptors once it has had a session, so an idle consumer has one connection.
+func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn *connection, spare int) {
+	for {
+		select {
+		case in.slots <- struct{}{}:
+		case <-intake.Done():
+			return
+		}
+		if _, err := sink.Room(intake); err != nil {
+			return
+		}
+		asked := time.Now()
+		link, err := in.entity.acceptNext(intake, conn.client, in.r.mode())
+		if err != nil {
+			<-in.slots
+			if intake.Err() != nil {
+				return
+			}
+			if !hasCode(err, azservicebus.CodeTimeout) && !throttled(err) && !hasCondition(err, "com.microsoft:session-cannot-be-locked") {
+				in.r.end(explain(conn.blame(err), rightListen, in.entity))
+				return
+			}
+			sleep(intake, time.Second-time.Since(asked))
+			continue
+		}
+
+		in.active.Add(1)
+		s := newSession(in, link, asked)
+		in.delivering.Add(1)
+		in.r.tasks.Go(func() { s.serve(intake, sink) })
+		if spare > 0 {
+			if next, err := in.r.t.connect(tap.Hooks{}); err == nil {
+				in.r.adopt(next, in.entity)
+				others := spare - 1
+				in.delivering.Go(func() { in.accept(intake, sink, next, others) })
+			}
+			spare = 0
+		}
+	}
+}
+
+// crowded reports whether other sessions may be waiting for a slot.
+func (in *sessionInlet) crowded() bool { return int(in.active.Load()) >= cap(in.slots) }
+
+func (in *sessionInlet) probe(ctx context.Context) error {
+	return explain(ping(ctx, in.probeLink), rightListen, in.entity)
+}

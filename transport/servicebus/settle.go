@@ -1,0 +1,122 @@
+package servicebus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/settle/settle/transport"
+)
+
+var (
+	errSettled    = fmt.Errorf("%w: the message is already settled", transport.ErrLeaseLost)
+	errOutOfOrder = errors.New("servicebus: an earlier message with this key could not be settled")
+)
+
+// Settle overlaps the settlements of different keys, since the SDK waits for the broker on each.
+func (r *receiver) Settle(ctx context.Context, settlements []transport.Settlement) {
+	var all sync.WaitGroup
+	keys := chains(len(settlements), func(i int) string {
+		if !r.plan.Ordered {
+			return ""
+		}
+		return settlements[i].Delivery.Message.Key
+	})
+	for i, chain := range keys {
+		if i == len(keys)-1 {
+			r.settleInOrder(ctx, settlements, chain)
+		} else {
+			all.Go(func() { r.settleInOrder(ctx, settlements, chain) })
+		}
+	}
+	all.Wait()
+}
+
+func (r *receiver) settleInOrder(ctx context.Context, settlements []transport.Settlement, chain []int) {
+	failed := false
+	for _, i := range chain {
+		s := &settlements[i]
+		c := s.Delivery.Receipt.(*receipt)
+		switch s.Err = c.lease.Err(); {
+		case s.Err != nil:
+		case c.settling.Load():
+			s.Err = errSettled
+			continue
+		case failed && s.Action != transport.Release && s.Action != transport.Note:
+			s.Err = errOutOfOrder
+		default:
+			s.Err = r.settle(ctx, c, s)
+		}
+		failed = failed || s.Err != nil
+		if errors.Is(s.Err, transport.ErrLeaseLost) {
+			c.lease.Lose(s.Err)
+			r.forget(c)
+		}
+	}
+}
+
+func (r *receiver) settle(ctx context.Context, c *receipt, s *transport.Settlement) error {
+	switch {
+	case s.Action == transport.Note:
+		return r.note(ctx, c, s)
+	case s.Action == transport.Retry && !r.traits.Retry:
+		return errors.New("servicebus: this receiver cannot send retry copies")
+	case s.Action == transport.Retry:
+		if err := r.t.send(ctx, r.retries, r.t.retryCopy(c.entity, c.message, s.Copy)); err != nil {
+			return err
+		}
+	}
+	if c.settling.Swap(true) {
+		return errSettled
+	}
+
+	var err error
+	switch {
+	case r.ReceiveAndDelete && s.Action == transport.DeadLetter:
+		r.plan.Logger.Error("a message is dropped, since receive-and-delete has no dead-letter queue", "id", c.delivery.Message.ID, "reason", s.Copy.Record.Reason)
+	case r.ReceiveAndDelete:
+	case s.Action == transport.Release:
+		err = c.holder.release(ctx, c, s.Mark)
+	case s.Action == transport.DeadLetter:
+		err = c.holder.dispose(ctx, c, deadLetter(c, s.Copy))
+	default:
+		err = c.holder.dispose(ctx, c, complete)
+	}
+	if err != nil {
+		return lost(err, c.entity)
+	}
+	r.forget(c)
+	return nil
+}
+
+// lost reports that it is unknown whether a message is still held.
+func lost(err error, e entity) error {
+	if err = explain(err, rightListen, e); errors.Is(err, transport.ErrLeaseLost) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", transport.ErrLeaseLost, err)
+}
+
+func (r *receiver) note(ctx context.Context, c *receipt, s *transport.Settlement) error {
+	if !r.traits.Marks {
+		return errors.New("servicebus: this receiver cannot store marks")
+	}
+	c.noted.Store(s.Mark)
+	if time.Until(s.Mark.Due) > 0 {
+		c.holder.waits(c)
+	}
+	switch {
+	case r.log != nil:
+		r.log.add(c, s.Mark)
+		if s.Durable {
+			return r.log.flush(ctx)
+		}
+	case s.Durable:
+		if err := c.holder.(*session).remark(ctx, c, s.Mark); err != nil {
+			return lost(err, c.entity)
+		}
+	}
+	return nil
+}
