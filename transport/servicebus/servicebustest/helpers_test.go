@@ -205,9 +205,18 @@ func (r *rig) await(done func() bool) {
 	}
 }
 
-// briefly is for a call that is expected to get no answer.
-func (r *rig) briefly() context.Context {
-	ctx, cancel := context.WithTimeout(r.ctx, moment)
-	r.t.Cleanup(cancel)
-	return ctx
+// until returns a rig whose calls give up a moment after done says so.
+func (r *rig) until(done func() bool) *rig {
+	limited := *r
+	ctx, cancel := context.WithCancel(r.ctx)
+	limited.ctx = ctx
+	go func() {
+		defer cancel()
+		r.await(done)
+		select {
+		case <-r.ctx.Done():
+		case <-time.After(moment):
+		}
+	}()
+	return &limited
 }

@@ -42,13 +42,13 @@ func (s *Server) listen() (err error) {
 	if s.listener, err = net.Listen("tcp", s.config.Addr); err != nil {
 		return err
 	}
-	if s.certificate, err = selfSign(s.listener.Addr().(*net.TCPAddr).IP); err != nil {
+	if s.certificate, err = selfSign(s.listener.Addr().(*net.TCPAddr)); err != nil {
 		s.listener.Close()
 	}
 	return err
 }
 
-func selfSign(ip net.IP) (tls.Certificate, error) {
+func selfSign(addr *net.TCPAddr) (tls.Certificate, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return tls.Certificate{}, err
@@ -56,8 +56,8 @@ func selfSign(ip net.IP) (tls.Certificate, error) {
 	template := &x509.Certificate{
 		NotBefore:   time.Now().Add(-time.Hour),
 		NotAfter:    time.Now().AddDate(1, 0, 0),
-		DNSNames:    []string{"localhost"},
-		IPAddresses: []net.IP{ip},
+		DNSNames:    []string{"localhost", addr.String()}, // the Go SDK leaves the port in the name that it checks
+		IPAddresses: []net.IP{addr.IP},
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, &key.PublicKey, key)
 	if err != nil {
