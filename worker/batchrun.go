@@ -118,8 +118,12 @@ func (s *scheduler) bisect(ctx context.Context, sl *slot, members []*member) {
 		return
 	}
 	if len(members) == 1 || ctx.Err() != nil || handler.OutcomeOf(s.rules.Classify(err)).Kind == handler.KindUnavailable {
+		var held keySet
 		for _, m := range members {
-			m.result = err
+			if m.result = err; held.has(m.key) {
+				m.result = handler.ErrSkipped
+			}
+			held.add(m.key)
 		}
 		return
 	}

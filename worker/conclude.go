@@ -159,7 +159,7 @@ func (s *scheduler) canCopy(it *item) bool { return s.plan.BrokerRetry && it.ten
 
 // crowded reports whether messages that wait in place are about to shut others out.
 func (s *scheduler) crowded() bool {
-	return 2*(s.in[waiting].messages+s.in[tried].messages) >= s.Window || 2*(s.in[waiting].bytes+s.in[tried].bytes) >= s.WindowBytes
+	return s.lingering.messages >= s.Window/2 || s.lingering.bytes >= s.WindowBytes/2
 }
 
 func (s *scheduler) retryByCopy(it *item) {
@@ -174,6 +174,7 @@ func (s *scheduler) retryByCopy(it *item) {
 // retryInPlace stores the item's mark if it can. The item then waits until the mark's due time.
 func (s *scheduler) retryInPlace(it *item) {
 	it.marked = true
+	s.linger(it, true)
 	if it.undecide(); it.tenure.link.traits.Marks {
 		it.decide(transport.Note, nil)
 	}

@@ -79,6 +79,8 @@ func (s *scheduler) admit(it *item, t *tenure, now time.Time) {
 		s.joinKey(it)
 	} else if left := it.due.Sub(now); left > transport.Tiers()[0].Delay && s.canCopy(it) && (left > longestShortWait || s.crowded()) {
 		s.retryByCopy(it)
+	} else {
+		s.linger(it, true)
 	}
 	s.advance(it)
 }

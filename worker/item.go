@@ -50,6 +50,7 @@ type item struct {
 	stalls int
 
 	aside    bool // delayed, and so outside its key's order until it is due
+	lingers  bool // counted in scheduler.lingering
 	ran      bool
 	marked   bool // its mark is on the broker, or should be
 	watched  bool // this worker is among its mark's runners on the broker

@@ -31,9 +31,11 @@ type scheduler struct {
 	ready   [2]list          // untried, then tried
 	timers  timers
 	// in totals the items at each stage, and held at all of them.
-	in       [stages]load
-	held     load
-	arrivals uint64
+	in   [stages]load
+	held load
+	// lingering totals those that are to wait in place, until they run or go.
+	lingering load
+	arrivals  uint64
 
 	runners crew
 	slots   []*slot
@@ -79,8 +81,20 @@ func (s *scheduler) move(it *item, to stage) {
 	case waiting:
 		heap.Push(&s.timers, it)
 		s.wakeAt(it.due)
+	case running, gone:
+		s.linger(it, false)
 	default:
 	}
+}
+
+func (s *scheduler) linger(it *item, lingers bool) {
+	switch {
+	case lingers && !it.lingers:
+		s.lingering.add(it, +1)
+	case !lingers && it.lingers:
+		s.lingering.add(it, -1)
+	}
+	it.lingers = lingers
 }
 
 // advance takes an item that no runner or lane has as far as it can go now.
