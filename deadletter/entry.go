@@ -26,14 +26,14 @@ type entry struct {
 	ID            blob            `json:"id,omitempty"`
 	Type          blob            `json:"type,omitempty"`
 	Key           blob            `json:"key,omitempty"`
-	CorrelationID blob            `json:"correlationId,omitempty"`
-	ContentType   blob            `json:"contentType,omitempty"`
+	CorrelationID blob            `json:"correlation_id,omitempty"`
+	ContentType   blob            `json:"content_type,omitempty"`
 	Body          json.RawMessage `json:"body"`
 	Headers       []field         `json:"headers,omitempty"`
 	Properties    map[string]blob `json:"properties,omitempty"`
 	Redrives      uint32          `json:"redrives,omitempty"`
-	EnqueuedAt    instant         `json:"enqueuedAt,omitzero"`
-	ExpiresAt     instant         `json:"expiresAt,omitzero"`
+	EnqueuedAt    instant         `json:"enqueued_at,omitzero"`
+	ExpiresAt     instant         `json:"expires_at,omitzero"`
 	Origin        place           `json:"origin,omitzero"`
 
 	Failure    failure  `json:"failure,omitzero"`
@@ -45,7 +45,7 @@ type entry struct {
 
 type place struct {
 	Entity     blob  `json:"entity,omitempty"`
-	RoutingKey blob  `json:"routingKey,omitempty"`
+	RoutingKey blob  `json:"routing_key,omitempty"`
 	Partition  int32 `json:"partition,omitempty"`
 	// Offset is text, since many JSON tools round numbers past 2^53, as Service Bus has them.
 	Offset *int64 `json:"offset,omitempty,string"`
@@ -61,9 +61,9 @@ type failure struct {
 	Source       string   `json:"source,omitempty"`
 	Group        string   `json:"group,omitempty"`
 	Host         string   `json:"host,omitempty"`
-	TraceID      string   `json:"traceId,omitempty"`
-	FirstFailure instant  `json:"firstFailure,omitzero"`
-	DeadAt       instant  `json:"deadAt,omitzero"`
+	TraceID      string   `json:"trace_id,omitempty"`
+	FirstFailure instant  `json:"first_failure,omitzero"`
+	DeadAt       instant  `json:"dead_at,omitzero"`
 }
 
 type removal struct {

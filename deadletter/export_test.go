@@ -98,7 +98,7 @@ func TestExportAndImportKeepEveryValue(t *testing.T) {
 func TestFormatIsStable(t *testing.T) {
 	const want = `{"version":1,"source":"orders","group":"billing","id":"order-1","type":"OrderPlaced","body":"{\"order\":1}",` +
 		`"headers":[{"key":"tenant","value":"north"},{"key":"shard","type":"int32","value":1}],"origin":{"entity":"orders","offset":"1"},` +
-		`"failure":{"reason":"ValidationFailed","error":"quantity -1 is negative","attempts":8,"deadAt":"2026-03-01T12:01:00Z"},"ref":"0"}` + "\n"
+		`"failure":{"reason":"ValidationFailed","error":"quantity -1 is negative","attempts":8,"dead_at":"2026-03-01T12:01:00Z"},"ref":"0"}` + "\n"
 	if got := export(t, letter(1)); got != want {
 		t.Errorf("got %s", got)
 	}
@@ -139,7 +139,7 @@ func TestDamagedLineIsNamedBeforeAnythingIsSent(t *testing.T) {
 		start + `},`:                       "no comma",
 		start + `,"boddy":1}`:              `unknown field "boddy"`,
 		start + `,"redrives":"x"}`:         `"redrives" cannot be`,
-		start + `,"enqueuedAt":"today"}`:   `"today" is not a time`,
+		start + `,"enqueued_at":"today"}`:  `"today" is not a time`,
 		start + `,"source":"refunds"}`:     "another consumer",
 		start + ",\"id\":\"caf\xe9\"}":     "save the file as UTF-8",
 		`{`:                                "jq -c",

@@ -93,11 +93,8 @@ func stackBars(counts []int, top int) (bars []bar) {
 // roundUp returns a round, even number of at least n.
 func roundUp(n int) int {
 	unit := 2
-	for 5*unit < n {
+	for 10*unit < n {
 		unit *= 10
-	}
-	if unit > 2 {
-		unit /= 2
 	}
 	return max((n+unit-1)/unit, 1) * unit
 }

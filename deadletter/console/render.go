@@ -6,11 +6,11 @@ import (
 	"html/template"
 	"net/http"
 	"reflect"
-	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/settle/settle/internal/human"
 	"github.com/settle/settle/internal/inert"
 )
 
@@ -85,22 +85,16 @@ func (c *Console) fail(w http.ResponseWriter, err error) {
 }
 
 func templateFuncs() template.FuncMap {
-	count := func(n any) string { return humanize.Comma(reflect.ValueOf(n).Int()) }
 	return template.FuncMap{
-		"line":  func(limit int, s string) string { return inert.Line(s, limit) },
-		"lines": func(s string) string { return inert.Block(s, 16<<10) },
-		"count": count,
-		"letters": func(n any) string {
-			if count(n) == "1" {
-				return "1 letter"
-			}
-			return count(n) + " letters"
-		},
-		"bytes": func(n int) string { return humanize.IBytes(uint64(n)) },
-		"age":   func(t time.Time) string { return strings.TrimSpace(humanize.RelTime(t, time.Now(), "", "ahead")) },
-		"ago":   humanize.Time,
-		"utc":   func(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05 UTC") },
-		"kind":  func(v any) string { kind, _ := inert.Value(v); return kind },
-		"value": func(v any) string { _, text := inert.Value(v); return inert.Line(text, 2000) },
+		"line":    func(limit int, s string) string { return inert.Line(s, limit) },
+		"lines":   func(s string) string { return inert.Block(s, 16<<10) },
+		"count":   func(n any) string { return humanize.Comma(reflect.ValueOf(n).Int()) },
+		"letters": func(n any) string { return human.Count(reflect.ValueOf(n).Int(), "letter") },
+		"bytes":   func(n int) string { return humanize.IBytes(uint64(n)) },
+		"age":     human.Age,
+		"ago":     func(t time.Time) string { return human.Age(t) + " ago" },
+		"utc":     human.Time,
+		"kind":    func(v any) string { kind, _ := inert.Value(v); return kind },
+		"value":   func(v any) string { _, text := inert.Value(v); return inert.Line(text, 2000) },
 	}
 }
