@@ -51,6 +51,8 @@ type Harness struct {
 
 	// Skip maps the name of a test to the reason why it cannot hold here.
 	Skip map[string]string
+	// Patience is how long a test waits for something that must happen. Zero means a minute.
+	Patience time.Duration
 	// Parallel is how many tests run at once, whatever -parallel says. Zero means 12.
 	Parallel int
 }
@@ -99,7 +101,7 @@ func Run(t *testing.T, h Harness) {
 				if reason, ok := h.Skip[test.name]; ok {
 					t.Skip(reason)
 				}
-				test.run(&suite{T: t, Harness: h})
+				test.run(&suite{T: t, Harness: h, history: history{successes: map[string]int{}}, patience: cmp.Or(h.Patience, time.Minute)})
 			})
 		})
 	}

@@ -1,0 +1,65 @@
+package transporttest
+
+type test struct {
+	name string
+	run  func(*suite)
+}
+
+// tests lists the suite, the slowest first. docs/guarantees.md maps it to the promises.
+func tests() []test {
+	return []test{
+		{"SilentLinkIsReplaced", silentLinkIsReplaced},
+		{"KillerIsQuarantinedAlone", killerIsQuarantinedAlone},
+		{"RollingRestartResumesEverything", rollingRestartResumesEverything},
+		{"LockIsRenewedUntilSettlement", lockIsRenewedUntilSettlement},
+		{"BrokerOutageFailsReadinessOnly", brokerOutageFailsReadinessOnly},
+		{"RecreatedSourceIsConsumedAgain", recreatedSourceIsConsumedAgain},
+		{"CausesAreGroupedAndOneIsRedriven", causesAreGroupedAndOneIsRedriven},
+		{"RefusedDeadLetterKeepsOriginal", refusedDeadLetterKeepsOriginal},
+		{"RefusedRetryKeepsOriginal", refusedRetryKeepsOriginal},
+		{"CrashLosesNothing", crashLosesNothing},
+		{"CutLosesNothing", cutLosesNothing},
+		{"LostLockCancelsAtNoCost", lostLockCancelsAtNoCost},
+		{"FailingMessageMovesToNewWorker", failingMessageMovesToNewWorker},
+		{"RetryAndRedriveSpareSiblings", retryAndRedriveSpareSiblings},
+		{"RetryThroughBrokerIsBoundedAndNeverEarly", retryThroughBroker},
+		{"RetryInPlaceIsBoundedAndNeverEarly", retryInPlace},
+		{"RetryCopyOutlivesItsWorker", retryCopyOutlivesItsWorker},
+		{"AttemptsInPlaceSurviveRestart", attemptsInPlaceSurviveRestart},
+		{"OutageSpendsNoAttempt", outageSpendsNoAttempt},
+		{"ThrottlePausesConsumer", throttlePausesConsumer},
+		{"EndlessOutageEndsInDeadLetter", endlessOutageEndsInDeadLetter},
+		{"WindowBoundsMessages", windowBoundsMessages},
+		{"WindowBoundsBytes", windowBoundsBytes},
+		{"FullWindowNamesItsKey", fullWindowNamesItsKey},
+		{"EveryMessageEnds", everyMessageEnds},
+		{"ShutdownFinishesRunningHandler", shutdownFinishesRunningHandler},
+		{"ShutdownPastGraceSpendsNoAttempt", shutdownPastGraceSpendsNoAttempt},
+		{"HaltStopsAtTheRecord", haltStopsAtTheRecord},
+		{"WaitingMessageHoldsNoSlot", waitingMessageHoldsNoSlot},
+		{"KeyWaitsForSettlementWhileOthersOverlap", keyWaitsForSettlement},
+		{"KeyOrderHoldsThroughRetries", keyOrderHoldsThroughRetries},
+		{"BatchesKeepOrderAndIsolateFailures", batchesKeepOrder},
+		{"DuplicateRunsOnceAndFailureRunsAgain", duplicateRunsOnce},
+		{"ConflictIsDeadLettered", conflictIsDeadLettered},
+		{"EqualBodiesAreNotDuplicates", equalBodiesAreNotDuplicates},
+		{"PublishKeepsEveryField", publishKeepsEveryField},
+		{"DelayIsNeverEarly", delayIsNeverEarly},
+		{"ExpiredMessageIsDeadLettered", expiredMessageIsDeadLettered},
+		{"PeekLeavesMessages", peekLeavesMessages},
+		{"DeadLetterExplainsItself", deadLetterExplainsItself},
+		{"ContentSurvivesRetryAndRedrive", contentSurvivesRetryAndRedrive},
+		{"TraceSurvivesCopies", traceSurvivesCopies},
+		{"HugeErrorIsCutToFit", hugeErrorIsCutToFit},
+		{"LargestMessageIsDeadLettered", largestMessageIsDeadLettered},
+		{"MissingValueIsNeverZero", missingValueIsNeverZero},
+		{"BrowsingHarmsNothing", browsingHarmsNothing},
+		{"RedriveStopsWhenLettersReturn", redriveStopsWhenLettersReturn},
+		{"InterruptedRedriveLosesNothing", interruptedRedriveLosesNothing},
+		{"TwoOperatorsLoseNothing", twoOperatorsLoseNothing},
+		{"DiscardedLettersCanBeSentBack", discardedLettersCanBeSentBack},
+		{"ExportCanBeCorrectedAndImported", exportCanBeCorrectedAndImported},
+		{"MissingSourceFailsAtStart", missingSourceFailsAtStart},
+		{"ReceiverIsAsDescribed", receiverIsAsDescribed},
+	}
+}
