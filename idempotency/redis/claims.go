@@ -56,7 +56,7 @@ type call struct {
 
 type entry struct {
 	step             byte
-	key, claim, done []byte
+	key, claim, done string
 }
 
 func newClaims(client goredis.UniversalClient, config Config) *claims {
@@ -112,46 +112,36 @@ func (c *claims) do(ctx context.Context, step byte, owner inbox.Owner, records [
 	if err := c.waiting.Add(call); err != nil {
 		return "", err
 	}
-	// A caller's client may ignore deadlines, so the wait has its own.
-	timer := time.NewTimer(c.config.Timeout)
-	defer timer.Stop()
 	select {
 	case err := <-call.result:
 		return call.replies, err
-	case <-timer.C:
-		return "", inbox.ErrSilent
 	case <-ctx.Done():
 		return "", context.Cause(ctx)
 	}
 }
 
 func (c *claims) entries(step byte, owner inbox.Owner, records []inbox.Record) []entry {
-	const claimSize, hashSize = 3 + 16, 32
-	text := make([]byte, 0, claimSize+len(records)*(len(c.config.Prefix)+3+2*hashSize))
-	text = strconv.AppendInt(append(text, "c1:"...), int64(owner), 16)
-	claim := text
+	var scratch [256]byte
 	entries := make([]entry, len(records))
 	for i, r := range records {
-		key := len(text)
-		text = hex.AppendEncode(append(text, c.config.Prefix...), r.ID[:])
-		done := len(text)
-		text = hex.AppendEncode(append(text, "d1:"...), r.Digest[:])
-		entries[i] = entry{step, text[key:done], claim, text[done:]}
+		b := hex.AppendEncode(append(scratch[:0], c.config.Prefix...), r.ID[:])
+		claim := len(b)
+		b = strconv.AppendInt(append(b, "c1:"...), int64(owner), 16)
+		done := len(b)
+		text := string(hex.AppendEncode(append(b, "d1:"...), r.Digest[:]))
+		entries[i] = entry{step, text[:claim], text[claim:done], text[done:]}
 	}
 	return entries
 }
 
 func (c *claims) flush(ctx context.Context, calls []*call) {
-	// A claim that nobody waits for would only hold its message up.
-	now := time.Now()
-	calls = slices.DeleteFunc(calls, func(call *call) bool { return now.After(call.deadline) })
-	entries := make([]entry, 0, len(calls))
+	entries := make([]*entry, 0, len(calls))
 	for _, call := range calls {
-		entries = append(entries, call.entries...)
+		for i := range call.entries {
+			entries = append(entries, &call.entries[i])
+		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.config.Timeout)
-	defer cancel()
-	replies, err := c.run(ctx, entries)
+	replies, err := c.runBy(ctx, calls[len(calls)-1].deadline, entries)
 	for _, call := range calls {
 		if err == nil {
 			call.replies, replies = replies[:len(call.entries)], replies[len(call.entries):]
@@ -160,8 +150,23 @@ func (c *claims) flush(ctx context.Context, calls []*call) {
 	}
 }
 
+// runBy keeps the deadline even on a caller's client that ignores it.
+func (c *claims) runBy(ctx context.Context, deadline time.Time, entries []*entry) (string, error) {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	var replies string
+	err := inbox.Within(time.Until(deadline), func() (err error) {
+		replies, err = c.run(ctx, entries)
+		return err
+	})
+	if err != nil {
+		return "", err
+	}
+	return replies, nil
+}
+
 // run may send an entry twice, which changes nothing.
-func (c *claims) run(ctx context.Context, entries []entry) (string, error) {
+func (c *claims) run(ctx context.Context, entries []*entry) (string, error) {
 	replies, err := c.send(ctx, entries, "evalsha", c.script.Hash())
 	switch {
 	case err == nil:
@@ -174,7 +179,7 @@ func (c *claims) run(ctx context.Context, entries []entry) (string, error) {
 	return c.send(ctx, entries, "eval", source)
 }
 
-func (c *claims) send(ctx context.Context, entries []entry, command, script string) (string, error) {
+func (c *claims) send(ctx context.Context, entries []*entry, command, script string) (string, error) {
 	size := maxKeys
 	if c.sharded.Load() {
 		size = 1
@@ -202,15 +207,17 @@ func (c *claims) send(ctx context.Context, entries []entry, command, script stri
 	return replies.String(), nil
 }
 
-func (c *claims) arguments(command, script string, entries []entry) []any {
+// arguments passes pointers, which become interfaces without an allocation.
+func (c *claims) arguments(command, script string, entries []*entry) []any {
 	args := append(make([]any, 0, 6+3*len(entries)), command, script, len(entries))
 	steps := make([]byte, len(entries))
 	for i, e := range entries {
-		args, steps[i] = append(args, string(e.key)), e.step
+		args, steps[i] = append(args, &e.key), e.step
 	}
+	args[3] = entries[0].key // a cluster client routes by it, and reads only a string
 	args = append(args, c.config.Lease.Milliseconds(), c.config.Retention.Milliseconds(), steps)
 	for _, e := range entries {
-		args = append(args, e.claim, e.done)
+		args = append(args, &e.claim, &e.done)
 	}
 	return args
 }

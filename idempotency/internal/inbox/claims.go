@@ -78,25 +78,28 @@ func (c *Claims) Run(ctx context.Context, records []Record, results []error, wor
 
 // hold runs work while it renews the claims. If it cannot, it cancels work.
 func (c *Claims) hold(ctx context.Context, owner Owner, held []Record, asked time.Time, work Work) (lost bool, err error) {
-	if time.Now().After(c.safeUntil(asked)) {
+	age := time.Since(asked)
+	if asked.Add(age).After(c.safeUntil(asked)) {
 		return true, ErrClaimLost
 	}
-	// A handler that outlives ctx still holds its claim.
-	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
 	ctx, cancel := context.WithCancelCause(ctx)
-	verdict := make(chan bool, 1)
-	timer := time.AfterFunc(time.Until(asked.Add(c.Lease/3)), func() {
-		kept := c.keep(renewing, owner, held, asked)
-		if !kept {
-			cancel(ErrClaimLost)
-		}
-		verdict <- kept
+	defer cancel(nil)
+	// Most handlers return before the first renewal, and pay only for the timer.
+	started := make(chan func() (lost bool))
+	timer := time.AfterFunc(c.Lease/3-age, func() {
+		// A handler that outlives ctx still holds its claim.
+		renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
+		verdict := make(chan bool)
+		go func() {
+			kept := c.keep(renewing, owner, held, asked)
+			if !kept {
+				cancel(ErrClaimLost)
+			}
+			verdict <- !kept
+		}()
+		started <- func() bool { stop(); return <-verdict }
 	})
-	defer func() {
-		stop()
-		lost = !timer.Stop() && !<-verdict
-		cancel(nil)
-	}()
+	defer func() { lost = !timer.Stop() && (<-started)() }()
 	return false, work(ctx)
 }
 
@@ -127,12 +130,10 @@ func (c *Claims) complete(ctx context.Context, owner Owner, done []Record) error
 	if len(done) == 0 {
 		return nil
 	}
-	deadline := time.Now().Add(c.Timeout)
-	err := c.Store.Complete(ctx, owner, done)
-	if err == nil || errors.Is(err, ErrClaimLost) || time.Now().After(deadline) {
+	if err := c.Store.Complete(ctx, owner, done); err == nil || errors.Is(err, ErrClaimLost) || errors.Is(err, ErrClosed) {
 		return err
 	}
-	return c.insist(ctx, deadline, func(ctx context.Context) error { return c.Store.Complete(ctx, owner, done) })
+	return c.insist(ctx, time.Now().Add(c.Timeout), func(ctx context.Context) error { return c.Store.Complete(ctx, owner, done) })
 }
 
 // insist repeats call until the store answers or the deadline passes, and
