@@ -3,6 +3,7 @@ package postgres
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -15,9 +16,12 @@ import (
 
 const (
 	maxGroup = 512
-	// groupLockWait is far below PostgreSQL's deadlock_timeout, so in a deadlock it
-	// is the group that gives way, and soon.
-	groupLockWait = 50 * time.Millisecond
+	// A group waits for a lock far less than PostgreSQL's deadlock_timeout, so in a
+	// deadlock it is the group that gives way, and soon.
+	giveWay = ", set_config('lock_timeout', '50', true)"
+	// Once a group has had to, the workers that share the table take turns for a while.
+	awaitTurn   = ", set_config('lock_timeout', '500', true), pg_advisory_xact_lock(hashtext('settle'), hashtext('%s'))"
+	turnsPeriod = time.Minute
 	// maxRounds bounds how often a group's statements are sent.
 	maxRounds = 4
 )
@@ -30,6 +34,9 @@ const (
 type groups struct {
 	core    *sqlstore.Store
 	waiting *inbox.Coalescer[*member]
+
+	awaitTurn  string
+	turnsUntil time.Time // belongs to the goroutine that flushes
 }
 
 type member struct {
@@ -40,8 +47,8 @@ type member struct {
 
 var errAlone = errors.New("the message has to be committed alone")
 
-func newGroups(core *sqlstore.Store) *groups {
-	g := &groups{core: core}
+func newGroups(core *sqlstore.Store, table string) *groups {
+	g := &groups{core: core, awaitTurn: fmt.Sprintf(awaitTurn, table)}
 	g.waiting = inbox.NewCoalescer(1, maxGroup, g.flush)
 	return g
 }
@@ -123,10 +130,16 @@ func (g *groups) commit(ctx context.Context, group []*member) []*member {
 	if !open {
 		return nil
 	}
-	t.scope.queued, t.lockWait = queued, groupLockWait
+	t.scope.queued, t.preamble = queued, giveWay
+	if time.Now().Before(g.turnsUntil) {
+		t.preamble = g.awaitTurn + giveWay
+	}
 	if err = t.Commit(ctx); err == nil {
 		answer(fresh, nil)
 		return nil
+	}
+	if sqlstore.Postgres.FaultOf(err) == sqlstore.Contended {
+		g.turnsUntil = time.Now().Add(turnsPeriod)
 	}
 	if i := suspect(fresh, t.applied, err); i >= 0 {
 		fresh[i].result <- errAlone

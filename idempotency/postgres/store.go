@@ -37,7 +37,7 @@ type Config struct {
 	Timeout time.Duration `yaml:"timeout"`
 	// IdleTimeout is how long a handler's transaction may go without a statement
 	// before the database ends it, which frees the locks of a frozen worker. Zero
-	// means 2 minutes.
+	// means 6 minutes, which outlasts a consumer's default timeout.
 	IdleTimeout time.Duration `yaml:"idle_timeout"`
 	// MaxConns is the size of a pool that the store opens itself. Zero means 16.
 	MaxConns int `yaml:"max_conns"`
@@ -105,7 +105,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, c Config) (*Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("postgres: %w", err)
 	}
-	return &Store{db: db, core: core, groups: newGroups(core)}, nil
+	return &Store{db: db, core: core, groups: newGroups(core, config.Table)}, nil
 }
 
 // Schema returns the SQL that creates the store's tables, for a migration tool.

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -19,8 +19,8 @@ type transaction struct {
 	db       *database
 	scope    scope
 	inserted int64
-	// lockWait, if set, bounds each queued statement's wait for a lock.
-	lockWait time.Duration
+	// preamble is more expressions to select before the queued statements run.
+	preamble string
 	// applied counts the queued statements that ran without error.
 	applied int
 }
@@ -116,11 +116,18 @@ func (t *transaction) Commit(ctx context.Context) error {
 	switch {
 	case committed:
 		return nil
-	case lost:
+	case lost && !unencodable(err):
 		return sqlstore.Lost(err)
 	default:
 		return err
 	}
+}
+
+// unencodable reports whether a queued statement's arguments did not fit it. pgx
+// then closes the connection, though nothing is wrong with the database.
+func unencodable(err error) bool {
+	e, ok := errors.AsType[pgx.ErrPreprocessingBatch](err)
+	return ok && strings.Contains(e.Error(), "(build)")
 }
 
 // queueWrites puts a limit ahead of the statements, so that a slow one fails its
@@ -130,11 +137,8 @@ func (t *transaction) queueWrites(batch *pgx.Batch, queued []sqlstore.Statement)
 		return
 	}
 	limits := fmt.Sprintf("select set_config('statement_timeout', '%d', true)", (t.db.timeout / 2).Milliseconds())
-	if t.lockWait > 0 {
-		limits += fmt.Sprintf(", set_config('lock_timeout', '%d', true)", t.lockWait.Milliseconds())
-	}
 	batch.QueuedQueries = make([]*pgx.QueuedQuery, 0, len(queued)+4)
-	batch.Queue(limits)
+	batch.Queue(limits + t.preamble)
 	count := func(results pgx.BatchResults) error {
 		_, err := results.Exec()
 		if err == nil {

@@ -39,7 +39,7 @@ func (c Config) WithDefaults() (Config, error) {
 		inbox.Duration("SweepInterval", &c.SweepInterval, time.Minute),
 		inbox.Duration("Lease", &c.Lease, inbox.DefaultLease),
 		inbox.Duration("Timeout", &c.Timeout, inbox.DefaultTimeout),
-		inbox.Duration("IdleTimeout", &c.IdleTimeout, 2*time.Minute),
+		inbox.Duration("IdleTimeout", &c.IdleTimeout, 6*time.Minute),
 	)
 	if !tableName.MatchString(c.Table) {
 		err = errors.Join(err, fmt.Errorf(`Config.Table is %.80q; use "name" or "schema.name", in up to 50 lower-case letters, digits and underscores`, c.Table))

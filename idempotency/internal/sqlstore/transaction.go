@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/settle/settle/handler"
@@ -131,7 +133,7 @@ func (e ending) rolledBack(ctx context.Context, failure, err error) error {
 	case errors.Is(err, ErrLost):
 		// Drivers close the connection when a statement's context ends. If the
 		// database answers now, it was the statement that was slow.
-		if errors.Is(failure, context.DeadlineExceeded) || errors.Is(failure, context.Canceled) {
+		if interrupted(failure) {
 			if err := e.probe(ctx); err != nil {
 				return inbox.Outage(Lost(err))
 			}
@@ -146,6 +148,13 @@ func (e ending) rolledBack(ctx context.Context, failure, err error) error {
 		return inbox.Outage(failure)
 	}
 	return nil
+}
+
+// interrupted also goes by the text, since handlers do not all wrap their errors.
+func interrupted(err error) bool {
+	return slices.ContainsFunc([]error{context.DeadlineExceeded, context.Canceled}, func(cause error) bool {
+		return errors.Is(err, cause) || strings.Contains(err.Error(), cause.Error())
+	})
 }
 
 func ended(err error) error { return handler.Permanent("TransactionEnded", err) }

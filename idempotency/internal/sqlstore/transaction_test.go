@@ -106,7 +106,7 @@ func TestSlowStatementIsTheMessagesFault(t *testing.T) {
 		err := do(t.Context(), s.inbox(idempotency.Transaction, sqldb.Config{}), "a", func(ctx context.Context) error {
 			ctx, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
 			defer cancel()
-			return s.exec(ctx, slow)
+			return errors.New(fmt.Sprint("unwrapped: ", s.exec(ctx, slow)))
 		})
 		wantKind(t, err, handler.KindFailure)
 		s.wantRows(0, 0)
