@@ -1,0 +1,180 @@
+package rabbitmq
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// ackDelay is the longest that a completion waits for others to share its frame.
+	ackDelay = time.Millisecond
+	// maxAckBatch completions are sent without waiting.
+	maxAckBatch = 64
+)
+
+// A slot is a delivery that the broker counts as unacknowledged.
+type slot struct {
+	tag      uint64
+	received time.Time
+	done     bool // guarded by acks.mu
+}
+
+// acks coalesces a channel's acknowledgements: one frame for the finished
+// deliveries up to the first unfinished one, and a frame each for the rest, so
+// that a slow message does not hold their credit. They go out in tag order.
+type acks struct {
+	// send is given the last tag of the finished prefix, or 0, and the later tags.
+	send func(prefix uint64, stragglers []uint64)
+
+	sending sync.Mutex // taken before mu
+	scratch []uint64
+
+	mu       sync.Mutex
+	held     []*slot // in tag order
+	lastTag  uint64
+	fresh    int // completions since the last flush
+	batch    int
+	finished int // completions in all
+	frames   int // sent in all
+	paused   bool
+	timer    *time.Timer
+	armed    bool
+}
+
+func (a *acks) hold(s *slot) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.held, a.lastTag = append(a.held, s), s.tag
+}
+
+// complete has the slots acknowledged within ackDelay.
+func (a *acks) complete(slots ...*slot) {
+	a.mu.Lock()
+	for _, s := range slots {
+		s.done = true
+	}
+	a.fresh += len(slots)
+	a.finished += len(slots)
+	full := a.fresh >= a.batch
+	if !full {
+		a.arm()
+	}
+	a.mu.Unlock()
+	if full {
+		a.flush(false)
+	}
+}
+
+func (a *acks) arm() {
+	switch {
+	case a.armed:
+	case a.timer == nil:
+		a.timer = time.AfterFunc(ackDelay, func() { a.flush(true) })
+	default:
+		a.timer.Reset(ackDelay)
+	}
+	a.armed = true
+}
+
+// flush sends the finished prefix. It sends stragglers too if all is set or there
+// is no such prefix, and otherwise gives the prefix a moment to reach them.
+func (a *acks) flush(all bool) {
+	a.sending.Lock()
+	defer a.sending.Unlock()
+	if prefix, stragglers := a.collect(all); prefix != 0 || len(stragglers) > 0 {
+		a.send(prefix, stragglers)
+	}
+}
+
+func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.paused {
+		return 0, nil
+	}
+	a.fresh = 0
+	n := 0
+	for ; n < len(a.held) && a.held[n].done; n++ {
+		prefix = a.held[n].tag
+	}
+	if n > 0 {
+		clear(a.held[:n])
+		a.held = a.held[n:]
+		a.frames++
+	}
+	if !all && n > 0 {
+		if len(a.held) > 0 {
+			a.arm()
+		}
+		return prefix, nil
+	}
+	a.scratch = a.scratch[:0]
+	a.held = slices.DeleteFunc(a.held, func(s *slot) bool {
+		if s.done {
+			a.scratch = append(a.scratch, s.tag)
+		}
+		return s.done
+	})
+	a.frames += len(a.scratch)
+	if a.armed {
+		a.timer.Stop()
+		a.armed = false
+	}
+	return prefix, a.scratch
+}
+
+// withdraw settles a slot in another way than by an ack, after the acks before it.
+func (a *acks) withdraw(s *slot, settle func(tag uint64) error) error {
+	a.flush(true)
+	a.sending.Lock()
+	defer a.sending.Unlock()
+	a.mu.Lock()
+	a.held = slices.DeleteFunc(a.held, func(other *slot) bool { return other == s })
+	a.finished++
+	a.frames++
+	a.mu.Unlock()
+	return settle(s.tag)
+}
+
+// pause holds back acks, and so the broker's credit, until resume.
+func (a *acks) pause() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.paused = true
+}
+
+func (a *acks) resume() {
+	a.mu.Lock()
+	a.paused = false
+	a.mu.Unlock()
+	a.flush(true)
+}
+
+// setPrefetch keeps coalescing from using up more than a quarter of the credit.
+func (a *acks) setPrefetch(prefetch int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.batch = min(prefetch/4, maxAckBatch)
+}
+
+// A tally is the state of acks at one moment.
+type tally struct {
+	held, heldAfter  int
+	finished, frames int
+	lastTag          uint64
+	oldest           time.Time // zero if none is held
+}
+
+// tally counts in heldAfter the slots with a tag above the given one.
+func (a *acks) tally(tag uint64) tally {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	i, _ := slices.BinarySearchFunc(a.held, tag+1, func(s *slot, tag uint64) int { return cmp.Compare(s.tag, tag) })
+	t := tally{held: len(a.held), heldAfter: len(a.held) - i, finished: a.finished, frames: a.frames, lastTag: a.lastTag}
+	if len(a.held) > 0 {
+		t.oldest = a.held[0].received
+	}
+	return t
+}

@@ -1,0 +1,70 @@
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/transport"
+)
+
+// RoutingKeyHeader, as a text header of a message published to an exchange, sets
+// its routing key in place of its Type. The header is not sent.
+const RoutingKeyHeader = "rabbitmq-routing-key"
+
+// Publish sends persistent messages to the exchange called destination if there
+// is one, and otherwise to the queue. A message that reaches no queue is an error
+// that wraps [transport.ErrNotFound].
+func (t *Transport) Publish(ctx context.Context, destination string, messages ...handler.Outgoing) error {
+	messages, err := transport.Prepare(destination, messages, true)
+	if err = cmp.Or(err, checkName(destination)); err != nil || len(messages) == 0 {
+		return wrap(err)
+	}
+	isExchange, err := t.isExchange(ctx, destination)
+	if err != nil {
+		return wrap(err)
+	}
+	now := time.Now()
+	batch := make([]publication, len(messages))
+	for i, m := range messages {
+		to := route{key: destination}
+		if isExchange {
+			to = route{destination, cmp.Or(m.Headers.Text(RoutingKeyHeader), m.Type)}
+		}
+		headers, err := toTable(m.Headers)
+		if err != nil {
+			return wrap(fmt.Errorf("message %d: %w", i, err))
+		}
+		delete(headers, RoutingKeyHeader)
+		// The TTL travels as a header, since a queue with no dead-letter exchange deletes
+		// what expires. The body is cloned because a blocked write can outlast this call.
+		batch[i] = publication{route: to, reserve: deathReserve, Publishing: amqp.Publishing{
+			MessageId: m.ID, Type: m.Type, CorrelationId: m.CorrelationID, ContentType: m.ContentType,
+			Headers: headers, Body: slices.Clone(m.Body), Timestamp: now, DeliveryMode: amqp.Persistent,
+		}}
+	}
+	if err = t.sendAll(ctx, batch); errors.Is(err, transport.ErrNotFound) {
+		t.routes.Delete(destination)
+		err = fmt.Errorf("%w; check the destination's name, or create its consumer's entities with `settle provision`", err)
+	}
+	return wrap(err)
+}
+
+func (t *Transport) isExchange(ctx context.Context, name string) (bool, error) {
+	if known, ok := t.routes.Load(name); ok {
+		return known == true, nil
+	}
+	found, err := inControl(ctx, t, func(s *session) (bool, error) {
+		return s.exists(entity{name: name, exchangeType: amqp.ExchangeTopic})
+	})
+	if err == nil {
+		t.routes.Store(name, found)
+	}
+	return found, err
+}

@@ -1,0 +1,63 @@
+package rabbitmq
+
+import (
+	"context"
+	"time"
+)
+
+// A turn is a semaphore whose wait ends with a context.
+type turn chan struct{}
+
+func (t turn) take(ctx context.Context) error {
+	select {
+	case t <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (t turn) give() { <-t }
+
+// A bell wakes one goroutine. Rings that it has not yet heard count as one.
+type bell chan struct{}
+
+func newBell() bell { return make(bell, 1) }
+
+func (b bell) ring() {
+	select {
+	case b <- struct{}{}:
+	default:
+	}
+}
+
+// wait reports false if ctx ended first.
+func (b bell) wait(ctx context.Context) bool {
+	select {
+	case <-b:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// sleep reports false if ctx ended first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// poll reports whether cond came to hold within limit.
+func poll(ctx context.Context, limit time.Duration, cond func() bool) bool {
+	deadline := time.Now().Add(limit)
+	for pause := 100 * time.Microsecond; !cond(); pause = min(2*pause, limit/20) {
+		if time.Now().After(deadline) || !sleep(ctx, pause) {
+			return false
+		}
+	}
+	return true
+}
