@@ -3,7 +3,9 @@ package postgres_test
 import (
 	"context"
 	"crypto/rand"
+	"encoding/hex"
 	"fmt"
+	mathrand "math/rand/v2"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -22,6 +24,13 @@ const (
 	benchWrite  = "insert into entries values ($1, $2)"
 	batchSize   = 128
 )
+
+// newID is spread over the same range as the ids that fill the large tables.
+func newID() string {
+	var id [16]byte
+	rand.Read(id[:])
+	return hex.EncodeToString(id[:])
+}
 
 // drive has workers goroutines handle b.N messages, size at a time.
 func drive(b *testing.B, workers, size int, handle func(context.Context) error) {
@@ -53,7 +62,7 @@ func (s *site) handWritten(b *testing.B, workers int) {
 	pool := s.pool(fmt.Sprintf("&pool_max_conns=%d", workers))
 	drive(b, workers, 1, func(ctx context.Context) error {
 		return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
-			id := rand.Text()
+			id := newID()
 			tag, err := tx.Exec(ctx, "insert into inbox values ($1) on conflict do nothing", id)
 			if err == nil && tag.RowsAffected() == 1 {
 				_, err = tx.Exec(ctx, benchWrite, id, 1)
@@ -66,7 +75,7 @@ func (s *site) handWritten(b *testing.B, workers int) {
 func (s *site) single(b *testing.B, mode idempotency.Mode, workers int, write func(context.Context, string, ...any) error) {
 	inbox := s.inbox(mode, postgres.Config{})
 	drive(b, workers, 1, func(ctx context.Context) error {
-		id := rand.Text()
+		id := newID()
 		return do(ctx, inbox, id, func(ctx context.Context) error { return write(ctx, benchWrite, id, 1) })
 	})
 }
@@ -84,7 +93,7 @@ func (s *site) batches(b *testing.B) {
 	drive(b, 4, batchSize, func(ctx context.Context) error {
 		keys, batch := make([]idempotency.Key, batchSize), make([]*handler.Message, batchSize)
 		for i := range keys {
-			keys[i].ID = rand.Text()
+			keys[i].ID = newID()
 			batch[i] = &handler.Message{ID: keys[i].ID}
 		}
 		return inbox.DoBatch(ctx, keys, batch, write, make([]error, batchSize))
@@ -112,15 +121,15 @@ func BenchmarkHotRows(b *testing.B) {
 	inboxes := []idempotency.Inbox{s.inbox(idempotency.Queued, postgres.Config{}), s.inbox(idempotency.Queued, postgres.Config{})}
 	var turn atomic.Int64
 	drive(b, 256, 1, func(ctx context.Context) error {
-		id := rand.Text()
+		id := newID()
 		return do(ctx, inboxes[turn.Add(1)%2], id, func(ctx context.Context) error {
-			return postgres.Queue(ctx, "update accounts set balance = balance + 1 where id = $1", (int(id[0])*32+int(id[1]))%1000)
+			return postgres.Queue(ctx, "update accounts set balance = balance + 1 where id = $1", mathrand.IntN(1000))
 		})
 	})
 }
 
-// BenchmarkTenMillionRows fills about 3 GB and takes minutes. The first half of the
-// store's rows expire after the first round, so the second runs during their clean-up.
+// BenchmarkTenMillionRows fills about 3 GB and takes minutes. The inbox starts with
+// four million expired rows more, so that the first round runs during their clean-up.
 func BenchmarkTenMillionRows(b *testing.B) {
 	if os.Getenv("SETTLE_TEST_FULL") == "" {
 		b.Skip("set SETTLE_TEST_FULL=1")
@@ -129,15 +138,13 @@ func BenchmarkTenMillionRows(b *testing.B) {
 	schema, _ := postgres.Schema(postgres.Config{})
 	s.run(schema + `
 		alter table settle_inbox drop constraint settle_inbox_pkey;
+		insert into settle_inbox
+		select id, id, i, true, now() + case when i <= 4000000 then interval '-1 day' else interval '1 day' end + i * interval '1 ms'
+		from generate_series(1, 14000000) i, decode(md5(i::text), 'hex') id;
+		alter table settle_inbox add primary key (id);
 		alter table inbox drop constraint inbox_pkey;
 		insert into inbox select md5(i::text) from generate_series(1, 10000000) i;
 		alter table inbox add primary key (id)`)
-	expiry := time.Now().Add(150 * time.Second)
-	s.run(fmt.Sprintf(`
-		insert into settle_inbox
-		select id, id, i, true, to_timestamp(%d) + case when i <= 5000000 then interval '0' else interval '7 days' end + i * interval '1 microsecond'
-		from generate_series(1, 10000000) i, decode(md5(i::text), 'hex') id;
-		alter table settle_inbox add primary key (id)`, expiry.Unix()))
 	s.run("vacuum analyze settle_inbox, inbox")
 	s.run("checkpoint")
 	full := func(b *testing.B) *site { return &site{t: b, url: s.url, admin: s.admin} }
@@ -145,11 +152,16 @@ func BenchmarkTenMillionRows(b *testing.B) {
 		b.Run("HandWritten/32", func(b *testing.B) { full(b).handWritten(b, 32) })
 		benchModes(b, full)
 	}
-	b.Run("AtRest", round)
-	if time.Now().After(expiry) {
-		b.Log("clean-up began before the first round was over")
-	}
-	time.Sleep(time.Until(expiry.Add(5 * time.Second)))
+	expired := func() int { return s.number("select count(*) from settle_inbox where expires_at < now()") }
+
+	s.inbox(idempotency.Auto, postgres.Config{}) // sweeps from now on
+	start := time.Now()
+	time.Sleep(2 * time.Second)
 	b.Run("Sweeping", round)
-	b.Logf("%d of 5,000,000 expired rows are left", s.number("select count(*) from settle_inbox where expires_at < now()"))
+	fmt.Printf("%d expired rows are left after %v\n", expired(), time.Since(start).Round(time.Second))
+	for expired() > 0 {
+		time.Sleep(5 * time.Second)
+	}
+	fmt.Printf("none is left after %v\n", time.Since(start).Round(time.Second))
+	b.Run("AtRest", round)
 }
