@@ -109,7 +109,7 @@ func (g *groups) commit(ctx context.Context, group []*member) []*member {
 	for i, m := range group {
 		records[i] = m.record
 	}
-	tx, err := g.core.Begin(ctx, inbox.NewOwner(), records, results)
+	tx, err := g.core.BeginGroup(ctx, records, results)
 	if err != nil {
 		answer(group, err)
 		return nil

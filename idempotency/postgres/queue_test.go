@@ -137,6 +137,15 @@ func TestGroupsThatDeadlockFailNoMessage(t *testing.T) {
 	s.want("select sum(balance) from accounts", 900)
 }
 
+func TestGroupMayIdleOnlyForTheTimeout(t *testing.T) {
+	inbox := newSite(t, "").inbox(idempotency.Queued, postgres.Config{Timeout: 50 * time.Second})
+	if err := do(t.Context(), inbox, "a", func(ctx context.Context) error {
+		return postgres.Queue(ctx, "select 1 / (current_setting('idle_in_transaction_session_timeout') = '50s')::int")
+	}); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestQueueLooksPastComments(t *testing.T) {
 	s := newSite(t, checkedTables)
 	inbox := s.inbox(idempotency.Queued, postgres.Config{})

@@ -98,7 +98,10 @@ func New(ctx context.Context, client goredis.UniversalClient, c Config) (*Store,
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
 	if err := s.claims.Release(ctx, inbox.NewOwner(), []inbox.Record{{}}); err != nil {
-		return nil, errors.Join(fmt.Errorf("redis: %w", inbox.Outage(err)), s.Close())
+		if !goredis.IsAuthError(err) && !goredis.IsPermissionError(err) {
+			err = inbox.Outage(err)
+		}
+		return nil, errors.Join(fmt.Errorf("redis: %w", err), s.Close())
 	}
 	if memory := client.InfoMap(ctx, "memory").Val()["Memory"]; cmp.Or(memory["maxmemory"], "0") != "0" && memory["maxmemory_policy"] != "noeviction" {
 		c.Logger.WarnContext(ctx, "Redis may evict idempotency records, and duplicates would then run again; set maxmemory-policy to noeviction",

@@ -152,7 +152,10 @@ func TestServerTroubleIsAnOutage(t *testing.T) {
 }
 
 func TestBadSettingsAreRefusedWithoutThePassword(t *testing.T) {
-	for _, url := range []string{"redis://u:hunter2/x@127.0.0.1", "redis://:1/hunter2@127.0.0.1", "http://:hunter2@127.0.0.1", "redis://:hunter2@127.0.0.1/zero"} {
+	for _, url := range []string{
+		"redis://u:hunter2/x@127.0.0.1", "redis://:1/hunter2@127.0.0.1", "http://:hunter2@127.0.0.1", "redis://:hunter2@127.0.0.1/zero",
+		"redis://nobody:hunter2@" + testenv.Host(t, testenv.Redis),
+	} {
 		_, err := redis.Open(t.Context(), url, redis.Config{})
 		if err == nil || strings.Contains(err.Error(), "hunter2") || handler.OutcomeOf(err).Kind == handler.KindUnavailable {
 			t.Errorf("%s gave %v, want a refusal without the password", url, err)

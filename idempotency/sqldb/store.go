@@ -82,7 +82,7 @@ func New(ctx context.Context, db *sql.DB, c Config) (*Store, error) {
 	}
 	dialect, err := detect(ctx, db, config.Timeout)
 	if err != nil {
-		return nil, fmt.Errorf("sqldb: %w", inbox.Outage(err))
+		return nil, fmt.Errorf("sqldb: %w", err)
 	}
 	core, err := sqlstore.New(ctx, newDatabase(db, dialect, config), dialect, config)
 	if err != nil {
@@ -103,8 +103,10 @@ func detect(ctx context.Context, db *sql.DB, limit time.Duration) (sqlstore.Dial
 		return sqlstore.MySQL, nil
 	case strings.Contains(err.Error(), "no such function"):
 		return sqlstore.SQLite, nil
+	case sqlstore.SQLState(err) != "":
+		return 0, sqlstore.Postgres.StartError(err)
 	default:
-		return 0, err
+		return 0, sqlstore.MySQL.StartError(err)
 	}
 }
 

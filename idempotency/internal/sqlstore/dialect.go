@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/hex"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -130,10 +131,13 @@ func pack(records []inbox.Record) []byte {
 
 const unpack = "from generate_series(1, length($1::bytea), 32) i"
 
+func idleLimit(d time.Duration) string {
+	return fmt.Sprintf("set_config('idle_in_transaction_session_timeout', '%d', true)", min(d.Milliseconds(), math.MaxInt32))
+}
+
 // postgresInsert also sets the transaction's limits, which saves a statement.
 func (s *statements) postgresInsert(one, done bool) string {
-	limits := fmt.Sprintf("set_config('lock_timeout', '%d', true) || set_config('idle_in_transaction_session_timeout', '%d', true)",
-		rivalWait.Milliseconds(), min(s.config.IdleTimeout.Milliseconds(), 1<<31-1))
+	limits := fmt.Sprintf("set_config('lock_timeout', '%d', true) || %s", rivalWait.Milliseconds(), idleLimit(s.config.IdleTimeout))
 	head, rest := "insert into "+s.table+columns, fmt.Sprintf("$2::bigint, %t, %s", done, s.expiry(done))
 	if one {
 		return fmt.Sprintf("%sselect substr($1::bytea, 1, 16), substr($1::bytea, 17), %s where %s is not null on conflict (id) do nothing returning %s",

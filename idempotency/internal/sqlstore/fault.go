@@ -4,6 +4,8 @@ import (
 	"errors"
 	"regexp"
 	"strings"
+
+	"github.com/settle/settle/idempotency/internal/inbox"
 )
 
 // A Fault is what an error from a database means.
@@ -31,6 +33,15 @@ func (d Dialect) FaultOf(err error) Fault {
 	default:
 		return sqliteFault(err)
 	}
+}
+
+// StartError is for a failure to connect. It is an outage unless the database
+// answered with a refusal, such as for a wrong password.
+func (d Dialect) StartError(err error) error {
+	if d.FaultOf(err) == Rejected {
+		return err
+	}
+	return inbox.Outage(err)
 }
 
 // SQLState returns the code of a PostgreSQL error, or "".

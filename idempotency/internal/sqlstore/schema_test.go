@@ -2,6 +2,7 @@ package sqlstore_test
 
 import (
 	"context"
+	"net/url"
 	"strconv"
 	"strings"
 	"sync"
@@ -126,6 +127,17 @@ func TestBadURLIsNotQuoted(t *testing.T) {
 			t.Errorf("%s gave %v, want a refusal without the password", url, err)
 		}
 	}
+}
+
+func TestWrongPasswordIsNoOutage(t *testing.T) {
+	eachServer(t, func(t *testing.T, b backend) {
+		u, _ := url.Parse(b.url(t))
+		u.User = url.UserPassword(u.User.Username(), "hunter2")
+		_, err := b.open(t.Context(), u.String(), sqldb.Config{})
+		if wantKind(t, err, handler.KindFailure); strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("the error has the password: %v", err)
+		}
+	})
 }
 
 func TestSweepClearsABacklogWithoutWaitingForItsInterval(t *testing.T) {

@@ -48,7 +48,7 @@ func New(ctx context.Context, db DB, d Dialect, c Config) (*Store, error) {
 	if d == Postgres {
 		st := Statement{SQL: "select setting::bigint from pg_settings where name = 'lock_timeout'"}
 		if err := db.Query(ctx, st, []any{&lockTimeout}, func() {}); err != nil {
-			return nil, inbox.Outage(err)
+			return nil, d.StartError(err)
 		}
 	}
 	s := &Store{db: db, dialect: d, config: c, sql: newStatements(d, c, lockTimeout)}

@@ -38,10 +38,19 @@ func Lost(err error) error { return fmt.Errorf("%w: %w", ErrLost, err) }
 // Transactional returns true: the store itself is the runner of transaction mode.
 func (*Store) Transactional() bool { return true }
 
-// Begin opens a transaction that has recorded as done the records whose result it
+// BeginGroup opens a PostgreSQL transaction as begin does. No handler runs in it, so
+// a frozen worker loses it after [Config.Timeout].
+func (s *Store) BeginGroup(ctx context.Context, records []inbox.Record, results []error) (Tx, error) {
+	owner := inbox.NewOwner()
+	opening := s.sql.insert(owner, records, true)
+	opening.Then = "select " + idleLimit(s.config.Timeout)
+	return s.begin(ctx, opening, owner, records, results)
+}
+
+// begin opens a transaction that has recorded as done the records whose result it
 // leaves nil. It returns no transaction if there are none.
-func (s *Store) Begin(ctx context.Context, owner inbox.Owner, records []inbox.Record, results []error) (Tx, error) {
-	tx, inserted, err := s.db.Begin(ctx, s.sql.insert(owner, records, true))
+func (s *Store) begin(ctx context.Context, opening Opening, owner inbox.Owner, records []inbox.Record, results []error) (Tx, error) {
+	tx, inserted, err := s.db.Begin(ctx, opening)
 	if err == nil {
 		if inserted == int64(len(records)) {
 			return tx, nil
@@ -61,7 +70,7 @@ func (s *Store) Begin(ctx context.Context, owner inbox.Owner, records []inbox.Re
 // Run implements [inbox.Runner].
 func (s *Store) Run(ctx context.Context, records []inbox.Record, results []error, work inbox.Work) error {
 	owner := inbox.NewOwner()
-	tx, err := s.Begin(ctx, owner, records, results)
+	tx, err := s.begin(ctx, s.sql.insert(owner, records, true), owner, records, results)
 	if tx == nil {
 		return err
 	}
