@@ -130,8 +130,11 @@ func (r *receiver) commit(ctx context.Context, wanted map[*partition]uint64) err
 		return err
 	}
 	changes := r.changes()
-	if len(changes) == 0 {
-		return errEvicted
+	switch {
+	case len(changes) == 0 && wanted == nil:
+		return nil
+	case len(changes) == 0:
+		return errRevoked
 	}
 	request := r.commitRequest(changes)
 	request.MemberID, request.Generation = id, generation
@@ -147,8 +150,11 @@ func (r *receiver) commit(ctx context.Context, wanted map[*partition]uint64) err
 		r.metadataLimit /= 2
 		r.log.WarnContext(ctx, "the broker's offset.metadata.max.bytes is low, so rebalances may repeat finished records", "trying", r.metadataLimit)
 	}
-	if wanted != nil && !r.behind(wanted) {
-		return nil
+	if wanted != nil {
+		if !r.behind(wanted) {
+			return nil
+		}
+		err = cmp.Or(err, errRevoked)
 	}
 	return named("group", r.layout.Group, "READ", err)
 }

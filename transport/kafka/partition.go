@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -143,7 +144,7 @@ func (l *layout) position(t *topic, partition int32, committed map[string]map[in
 		*last, err = c.decode(t.id)
 	}
 	start := StartEarliest
-	if t.name == l.Topic {
+	if t.name == l.Topic && int(partition) < len(t.leaders) { // one that was added since holds nothing old
 		start = l.Start
 	}
 	from, skipped := resume(last, log, start)
@@ -170,7 +171,7 @@ func (r *receiver) leaseEnded(p *partition) {
 // maxDrain is the longest that a revocation waits for handlers.
 const maxDrain = 45 * time.Second
 
-var errRevoked = errors.New("the partition went to another member")
+var errRevoked = fmt.Errorf("%w: the partition went to another member", transport.ErrLeaseLost)
 
 // revoke lets running handlers finish, and commits.
 func (r *receiver) revoke(places []place) {

@@ -59,6 +59,7 @@ type receiver struct {
 	receiving  bool
 	closed     bool
 	partitions map[place]*partition
+	grownTo    int // the source's partitions, if more were added
 	held       load
 	alarm      alarm
 }
@@ -232,6 +233,7 @@ func (r *receiver) probe(ctx context.Context) (backlog int64, err error) {
 		}
 	}
 	source := topics[r.source.name]
+	r.noteGrowth(len(source.leaders))
 	logs, err := bounds(ctx, r.client, true, source.name)
 	if err != nil {
 		return 0, err
@@ -250,6 +252,16 @@ func (r *receiver) probe(ctx context.Context) (backlog int64, err error) {
 		backlog += max(log.end-from.offset-from.finished.count(span{from.offset, log.end}), 0)
 	}
 	return backlog, nil
+}
+
+// noteGrowth has new partitions assigned now. The client would look for them only every few minutes.
+func (r *receiver) noteGrowth(partitions int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.member != nil && partitions > max(r.grownTo, len(r.source.leaders)) {
+		r.grownTo = partitions
+		r.member.client.ForceMetadataRefresh()
+	}
 }
 
 // changed compares a topic with what it was when the link opened, which is nil if it was not to be had.
