@@ -214,7 +214,7 @@ func TestWatchedMarksAreTheLastToGo(t *testing.T) {
 // This is the example in docs/kafka.md, which every later version must read.
 func TestVersionOneMetadataStillReads(t *testing.T) {
 	want := checkpoint{offset: 100, reach: 356, finished: spans{{101, 105}, {106, 110}}, marks: []markAt{{105, &transport.Mark{Attempts: 2}}}}
-	const stored = "GOLDEN"
+	const stored = "settle1:gAIBAgEEAQQFCTEgMiAwIDAgMJtvPas"
 	got, err := commit{offset: 100, metadata: stored}.decode([16]byte{})
 	if diff := diffCheckpoints(want, got); diff != "" || err != nil {
 		now, _ := new(encoder).encode(want, [16]byte{}, metadataLimit)
