@@ -1,6 +1,7 @@
 package kafka_test
 
 import (
+	"sync/atomic"
 	"testing"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -37,13 +38,15 @@ func conform(t *testing.T, shared *cluster, protocol kafka.Protocol) {
 		MaxBody: 1_048_588 - 200,
 		Setup: func(t *testing.T, groups []string) transporttest.Fixture {
 			c := dial(t, shared.url)
-			source, proxy := c.source(t, partitions), testenv.Proxy(t, c.url)
+			source, proxy, spare := c.source(t, partitions), testenv.Proxy(t, c.url), testenv.Proxy(t, c.url)
+			var route atomic.Pointer[testenv.TCPProxy]
+			route.Store(proxy)
 			config := c.config()
 			config.Protocol, config.Sources = protocol, map[string]kafka.SourceConfig{source.Name: {RetryPartitions: 1}}
 			for _, group := range groups {
 				config.Sources[source.Name+"."+group] = kafka.SourceConfig{Group: source.Name + "." + group, RetryPartitions: 1}
 			}
-			through(proxy)(&config)
+			routed(route.Load)(&config)
 			f := transporttest.Fixture{
 				Source: source,
 				Connect: func() transport.Transport {
@@ -63,6 +66,9 @@ func conform(t *testing.T, shared *cluster, protocol kafka.Protocol) {
 					c.create(t, source.Name, partitions)
 				},
 				PublishBare: func(body []byte) { c.produce(t, source.Name, &kgo.Record{Value: body}) },
+			}
+			if shared.fake != nil { // it takes long, so once is enough
+				f.Silence = func() { route.Swap(spare).Freeze() }
 			}
 			refuse := func(topics ...string) func() {
 				if shared.fake != nil {

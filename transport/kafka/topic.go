@@ -191,7 +191,9 @@ func commits(ctx context.Context, client *kgo.Client, group string, topics ...*t
 		all[t.name] = map[int32]commit{}
 	}
 	answer, err := fetchOffsets(ctx, client, wanted)
-	if err != nil {
+	if errors.Is(err, kerr.GroupIDNotFound) {
+		return all, nil
+	} else if err != nil {
 		return nil, err
 	}
 	for _, r := range answer.Topics {
