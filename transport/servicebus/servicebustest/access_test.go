@@ -63,6 +63,8 @@ func TestKeysAndBearerTokensAllowOnlyTheirRights(t *testing.T) {
 		equal(r, "a token for "+rights.String(), bearer.can(must(admin.NewClient(r.Addr(), r.Credential(rights), r.adminOptions()))(r)), want)
 	}
 	equal(r, "a scoped key", r.canWith(r.ConnectionStringForEntities(map[string]sbt.Rights{"Q": sbt.Listen, "other": sbt.Manage})), "receive peek")
+	listener := must(admin.NewClientFromConnectionString(r.ConnectionStringFor(sbt.Listen), r.adminOptions()))(r)
+	equal(r, "a missing queue, without Manage", must(listener.GetQueue(r.ctx, "missing", nil))(r), nil)
 	equal(r, "a wrong key", r.canWith(strings.Replace(r.ConnectionString(), "AccessKey=", "AccessKey=x", 1)), "")
 }
 

@@ -73,7 +73,7 @@ func (a *adminCall) run() error {
 	if err != nil {
 		return err
 	}
-	if !g.allows(Manage) {
+	if !g.allows(Manage) && !a.asksForMissingEntity(key) {
 		return missingClaim(Manage, a.path)
 	}
 	return a.perform(OpAdmin, key, func() error {
@@ -82,6 +82,13 @@ func (a *adminCall) run() error {
 		}
 		return a.route(key)
 	})
+}
+
+// asksForMissingEntity reports a call that the service answers whatever the rights:
+// for a queue or topic that does not exist.
+func (a *adminCall) asksForMissingEntity(key string) bool {
+	_, err := a.ns.Entity(key)
+	return err != nil && a.http.Method == http.MethodGet && !strings.HasPrefix(key, "$") && !strings.Contains(key, "/subscriptions")
 }
 
 func (a *adminCall) route(key string) error {

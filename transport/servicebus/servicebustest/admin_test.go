@@ -30,7 +30,7 @@ func TestAQueueIsCreatedReadUpdatedAndDeleted(t *testing.T) {
 	a := r.admin()
 	want := admin.QueueProperties{
 		LockDuration: new("PT30S"), MaxSizeInMegabytes: new(int32(2048)), RequiresDuplicateDetection: new(true), RequiresSession: new(true),
-		DefaultMessageTimeToLive: new("PT3600S"), DeadLetteringOnMessageExpiration: new(true), DuplicateDetectionHistoryTimeWindow: new("PT20S"),
+		DefaultMessageTimeToLive: new("P1DT1H0.5S"), DeadLetteringOnMessageExpiration: new(true), DuplicateDetectionHistoryTimeWindow: new("PT20S"),
 		MaxDeliveryCount: new(int32(4)), EnableBatchedOperations: new(false), Status: new(admin.EntityStatusActive), EnablePartitioning: new(false),
 		UserMetadata: new("<mine>"), AutoDeleteOnIdle: new("P10675199DT2H48M5.4775807S"), MaxMessageSizeInKilobytes: new(int64(1024)),
 	}

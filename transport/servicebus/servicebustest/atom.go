@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/settle/settle/transport/servicebus/servicebustest/internal/broker"
@@ -137,8 +138,8 @@ func (d *entityXML) settings() (broker.Settings, error) {
 		Partitioned:            d.EnablePartitioning,
 		MaxSize:                d.MaxSizeInMegabytes * mebibyte,
 		MaxMessageSize:         d.MaxMessageSizeInKilobytes << 10,
-		ForwardTo:              pathOf(d.ForwardTo),
-		ForwardDeadLettersTo:   pathOf(d.ForwardDeadLetteredMessagesTo),
+		ForwardTo:              d.ForwardTo,
+		ForwardDeadLettersTo:   d.ForwardDeadLetteredMessagesTo,
 		Status:                 d.Status,
 		AutoDeleteOnIdle:       time.Duration(d.AutoDeleteOnIdle),
 		Metadata:               d.UserMetadata,
@@ -204,11 +205,11 @@ func (s *Server) newEntry(path, title string) *entryXML {
 	return &entryXML{ID: "https://" + s.Addr() + "/" + path, Title: title, Content: contentXML{Type: "application/xml"}}
 }
 
-func (s *Server) entityURL(path string) string {
-	if path == "" {
-		return ""
+func (s *Server) entityURL(address string) string {
+	if address == "" || strings.Contains(address, "://") {
+		return address
 	}
-	return "sb://" + s.Addr() + "/" + path
+	return "sb://" + s.Addr() + "/" + address
 }
 
 func (s *Server) timestamp(t time.Time) string {
@@ -220,11 +221,24 @@ type isoDuration time.Duration
 
 var isoDurationSyntax = regexp.MustCompile(`^P(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?)?$`)
 
+// MarshalText uses the largest units, as the service does whatever it was given.
 func (d isoDuration) MarshalText() ([]byte, error) {
-	if time.Duration(d) == broker.Forever {
+	left := time.Duration(d)
+	if left == broker.Forever {
 		return []byte("P10675199DT2H48M5.4775807S"), nil // TimeSpan.MaxValue
 	}
-	return []byte("PT" + strconv.FormatFloat(time.Duration(d).Seconds(), 'f', -1, 64) + "S"), nil
+	take := func(unit time.Duration, letter string) string {
+		n := left / unit
+		if left %= unit; n == 0 {
+			return ""
+		}
+		return strconv.FormatInt(int64(n), 10) + letter
+	}
+	text := "P" + take(24*time.Hour, "D") + "T" + take(time.Hour, "H") + take(time.Minute, "M")
+	if left > 0 {
+		text += strconv.FormatFloat(left.Seconds(), 'f', -1, 64) + "S"
+	}
+	return []byte(strings.TrimSuffix(text, "T")), nil
 }
 
 func (d *isoDuration) UnmarshalText(text []byte) error {

@@ -59,7 +59,7 @@ func (s *Server) ConnectionStringFor(r Rights) string { return s.connectionStrin
 func (s *Server) ConnectionStringForEntities(rights map[string]Rights) string {
 	scoped := map[string]Rights{}
 	for path, r := range rights {
-		scoped[pathOf(path)] |= r
+		scoped[broker.PathOf(path)] |= r
 	}
 	s.lock()
 	defer s.unlock()
@@ -144,7 +144,7 @@ func (s *Server) verifySAS(fields, path string) (*grant, error) {
 	if !strings.Contains(resource, "://") {
 		resource = "sb://" + resource
 	}
-	scope, _ := url.PathUnescape(pathOf(resource))
+	scope, _ := url.PathUnescape(broker.PathOf(resource))
 	expires := time.Unix(seconds, 0)
 	switch {
 	case signature != sign(s.key(sas["skn"]), sas["sr"]+"\n"+sas["se"]):
@@ -166,7 +166,7 @@ func (r *request) putToken() error {
 	if name := r.properties.Get("operation").Text(); name != "put-token" {
 		return broker.Errorf(broker.NotImplemented, "the operation %q is not modelled", name)
 	}
-	path := pathOf(r.properties.Get("name").Text())
+	path := broker.PathOf(r.properties.Get("name").Text())
 	entity := strings.TrimSuffix(path, managementSuffix)
 	return r.server.perform(OpAuthorize, entity, func() error {
 		g, err := r.server.verify(r.body.Text(), path)

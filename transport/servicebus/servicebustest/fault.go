@@ -79,7 +79,7 @@ type Injection struct {
 
 // Inject puts f in force. When several faults match an operation, the oldest strikes.
 func (s *Server) Inject(f Fault) *Injection {
-	f.Entity, f.Times = pathOf(f.Entity), cmp.Or(f.Times, 1)
+	f.Entity, f.Times = broker.PathOf(f.Entity), cmp.Or(f.Times, 1)
 	if f.Action == Detach {
 		f.Condition = cmp.Or(f.Condition, broker.DetachForced)
 	}
@@ -120,7 +120,7 @@ type call struct {
 func (s *Server) Calls(op Op, path string) int {
 	s.lock()
 	defer s.unlock()
-	return s.calls[call{op, pathOf(path)}]
+	return s.calls[call{op, broker.PathOf(path)}]
 }
 
 // A faultError is the outcome of an operation that a fault struck.

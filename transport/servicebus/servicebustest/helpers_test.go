@@ -81,16 +81,18 @@ func (r *rig) admin() *admin.Client {
 }
 
 func (r *rig) ok(err error) {
-	r.t.Helper()
 	if err != nil {
+		r.t.Helper()
 		r.t.Fatal(err)
 	}
 }
 
 func must[T any](v T, err error) func(*rig) T {
 	return func(r *rig) T {
-		r.t.Helper()
-		r.ok(err)
+		if err != nil {
+			r.t.Helper()
+			r.t.Fatal(err)
+		}
 		return v
 	}
 }

@@ -106,21 +106,12 @@ func (l *link) terminus() int {
 	return attachTarget
 }
 
-// pathOf returns the path in an address or a URL, in lower case.
-func pathOf(address string) string {
-	if _, rest, ok := strings.Cut(address, "://"); ok {
-		_, address, _ = strings.Cut(rest, "/")
-	}
-	address, _, _ = strings.Cut(address, "?")
-	return strings.ToLower(strings.Trim(address, "/"))
-}
-
 func (l *link) attach() error {
 	terminus := l.request[l.terminus()]
 	if kind, _ := terminus.Described(); kind != wire.Source && kind != wire.Target {
 		return broker.Errorf(broker.NotImplemented, "a link needs a source or a target; transactions are not modelled")
 	}
-	path, management := strings.CutSuffix(pathOf(terminus.Fields()[0].Text()), managementSuffix)
+	path, management := strings.CutSuffix(broker.PathOf(terminus.Fields()[0].Text()), managementSuffix)
 	if path == cbsAddress {
 		l.node = cbsNode
 		l.answer()

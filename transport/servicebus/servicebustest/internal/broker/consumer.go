@@ -87,7 +87,7 @@ func (q *Queue) Consume(r Receiver, bySession bool) (*Consumer, error) {
 		return nil, err
 	}
 	if q.HasSessions() && !bySession {
-		return nil, Errorf(NotAllowed, "%q requires sessions, so it needs a session receiver", q.Key)
+		return nil, Errorf(NotAllowed, "It is not possible for an entity that requires sessions to create a non-sessionful message receiver. Entity: %q", q.Key)
 	}
 	if bySession && !q.HasSessions() {
 		return nil, Errorf(NotAllowed, "%q has no sessions, so a session receiver cannot read it", q.Key)

@@ -53,7 +53,7 @@ type Settings struct {
 	Partitioned            bool
 	MaxSize                int64
 	MaxMessageSize         int
-	ForwardTo              string
+	ForwardTo              string // a path or a URL, like the next
 	ForwardDeadLettersTo   string
 	Status                 string
 	AutoDeleteOnIdle       time.Duration
@@ -144,7 +144,7 @@ func (e *Entity) configure(s Settings) error {
 		if target == "" {
 			continue
 		}
-		if to, err := e.ns.Entity(target); err != nil || to.Kind == KindSubscription || to == e {
+		if to, err := e.ns.Entity(PathOf(target)); err != nil || to.Kind == KindSubscription || to == e {
 			return Errorf(BadArgument, "%s: cannot forward to %q; name another queue or topic that exists", e.Path, target)
 		}
 	}

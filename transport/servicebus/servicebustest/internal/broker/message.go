@@ -25,9 +25,6 @@ const (
 	maxPropertySize = 32 << 10
 	maxHeaderSize   = 64 << 10
 
-	// endOfTime is the last millisecond of the year 9999, where .NET's calendar ends.
-	endOfTime = 253402300799999
-
 	scheduledTimeKey = "x-opt-scheduled-enqueue-time"
 	partitionKey     = "x-opt-partition-key"
 
@@ -83,7 +80,6 @@ func admit(content wire.Message) (envelope, error) {
 		properties[wire.MessageID] = wire.String(hex.EncodeToString(id[:]))
 		content.Properties = wire.List(properties[:wire.ReplyToGroupID+1]...)
 	}
-	content.DeliveryAnnotations = nil
 	return envelope{content: content, ttl: requestedTTL(&content)}, nil
 }
 
@@ -163,33 +159,39 @@ func (m *Message) Append(b []byte, owner bool) []byte {
 	ns, out := m.queue.ns, m.content
 	enqueued := ns.Reported(m.enqueued)
 
-	header := out.Header.Fields()
-	header[wire.HeaderTTL] = wire.Uint(uint32(min(m.ttl.Milliseconds(), math.MaxUint32)))
+	header, properties := out.Header.Fields(), out.Properties.Fields()
 	header[wire.HeaderDeliveryCount] = wire.Uint(uint32(m.failures))
-	out.Header = wire.List(header[:wire.HeaderDeliveryCount+1]...)
-
-	expires := time.UnixMilli(endOfTime)
+	header[wire.HeaderTTL], properties[wire.AbsoluteExpiryTime] = nil, nil
 	if m.ttl != Forever {
-		expires = enqueued.Add(m.ttl)
+		header[wire.HeaderTTL] = wire.Uint(uint32(min(m.ttl.Milliseconds(), math.MaxUint32)))
+		properties[wire.CreationTime], properties[wire.AbsoluteExpiryTime] = wire.Time(enqueued), wire.Time(enqueued.Add(m.ttl))
 	}
-	properties := out.Properties.Fields()
-	properties[wire.CreationTime], properties[wire.AbsoluteExpiryTime] = wire.Time(enqueued), wire.Time(expires)
+	out.Header = wire.List(header[:wire.HeaderDeliveryCount+1]...)
 	out.Properties = wire.List(properties[:wire.ReplyToGroupID+1]...)
 
-	var lockedUntil, source wire.Value
+	// What stays nil is left out, even if the sender set it.
+	var token, lockedUntil, origin, state, source wire.Value
 	if owner && m.locked() {
-		lockedUntil = wire.Time(ns.Reported(m.lockedUntil))
-		out.DeliveryAnnotations = wire.Map(wire.Symbol("x-opt-lock-token"), wire.UUID(m.token))
+		token, lockedUntil = wire.UUID(m.token), wire.Time(ns.Reported(m.lockedUntil))
+	}
+	if m.hops > 0 || m.queue.Entity.Kind == KindSubscription {
+		origin = wire.Long(m.origin)
+	}
+	if m.state != active {
+		state = wire.Int(int32(m.state))
 	}
 	if m.source != "" {
 		source = wire.String(m.source)
 	}
+	if token != nil || out.DeliveryAnnotations != nil {
+		out.DeliveryAnnotations = out.DeliveryAnnotations.With(wire.Symbol("x-opt-lock-token"), token)
+	}
 	out.Annotations = out.Annotations.With(
 		wire.Symbol("x-opt-sequence-number"), wire.Long(m.sequence),
-		wire.Symbol("x-opt-enqueue-sequence-number"), wire.Long(m.origin),
 		wire.Symbol("x-opt-enqueued-time"), wire.Time(enqueued),
-		wire.Symbol("x-opt-message-state"), wire.Int(int32(m.state)),
 		wire.Symbol("x-opt-locked-until"), lockedUntil,
+		wire.Symbol("x-opt-enqueue-sequence-number"), origin,
+		wire.Symbol("x-opt-message-state"), state,
 		wire.Symbol("x-opt-deadletter-source"), source,
 	)
 	if m.raw {

@@ -50,6 +50,15 @@ func (ns *Namespace) ticket() uint64 {
 // Reported converts t to the clock that clients see.
 func (ns *Namespace) Reported(t time.Time) time.Time { return t.Add(ns.Skew) }
 
+// PathOf returns the path in an address or a URL, in lower case.
+func PathOf(address string) string {
+	if _, rest, ok := strings.Cut(address, "://"); ok {
+		_, address, _ = strings.Cut(rest, "/")
+	}
+	address, _, _ = strings.Cut(address, "?")
+	return strings.ToLower(strings.Trim(address, "/"))
+}
+
 // SubscriptionPath is the path of a topic's subscription.
 func SubscriptionPath(topic, name string) string { return topic + "/Subscriptions/" + name }
 

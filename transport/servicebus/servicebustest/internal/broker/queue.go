@@ -174,7 +174,7 @@ func (q *Queue) lockedBy(token uuid.UUID) (*Message, error) {
 	if q.HasSessions() {
 		return nil, ErrSessionLockLost
 	}
-	return nil, Errorf(LockLost, "the lock supplied is invalid: it has expired, or the message has been removed from the queue")
+	return nil, Errorf(LockLost, "The lock supplied is invalid. Either the lock expired, or the message has already been removed from the queue.")
 }
 
 // Renew extends a message lock by the entity's lock duration and returns its new end.

@@ -205,7 +205,7 @@ func (e *Entity) forward(m *Message, target string) {
 		e.transferDead.add(m.because("MaxTransferHopCountExceeded", "The message was forwarded too many times."))
 		return
 	}
-	to, err := e.ns.Entity(target)
+	to, err := e.ns.Entity(PathOf(target))
 	if err == nil {
 		err = to.check(&m.envelope)
 	}
