@@ -1,4 +1,4 @@
-.PHONY: test lint servers-up servers-down ci bench
+.PHONY: test lint servers-up servers-down ci bench chaos
 
 MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
 
@@ -20,3 +20,9 @@ ci:
 
 bench:
 	cd bench && go run . $(WORKLOAD) $(ARGS)
+
+# A million messages and 100 faults on each broker. BROKER=Kafka picks one, SEED=2 other faults.
+chaos:
+	vars="$$(scripts/servers up rabbitmq kafka postgres)" && eval "$$vars" && \
+		SETTLE_CHAOS_MESSAGES=1000000 SETTLE_CHAOS_FAULTS=100 SETTLE_CHAOS_SEED=$(SEED) \
+		go test -v -count=1 -timeout 3h -run 'TestPromisesHold/$(BROKER)' ./internal/chaos
