@@ -54,8 +54,8 @@ func (t *Transport) Check(ctx context.Context, source transport.Source, plan tra
 	}
 	if l.ReceiveAndDelete {
 		c.add(true, l.source, "with receive-and-delete, a crash or a failed handler loses messages", "turn it off unless that is wanted")
-	} else {
-		side(l.marks, l.MarkQueue != "", "finding a message that kills the process would use up deliveries")
+	} else if _, err := t.peek(ctx, l.source, endOfEntity, 1); !notAllowed(err) { // sessions keep their own marks
+		side(l.marks, l.MarkQueue != "", "only MaxDeliveryCount would stop a message that kills the process")
 	}
 	return c.findings, c.err
 }

@@ -70,6 +70,8 @@ func hasStatus(err error, status int) bool {
 // notAllowed is, among others, the answer to a plain receiver on an entity that has sessions.
 func notAllowed(err error) bool { return hasCondition(err, amqp.ErrCondNotAllowed) }
 
+func sessionTaken(err error) bool { return hasCondition(err, "com.microsoft:session-cannot-be-locked") }
+
 func tooLarge(err error) bool {
 	return errors.Is(err, azservicebus.ErrMessageTooLarge) || hasCondition(err, amqp.ErrCondMessageSizeExceeded)
 }

@@ -181,7 +181,7 @@ func peekSessions(ctx context.Context, client *azservicebus.Client, e entity, yi
 			return err
 		}
 		for _, id := range page.Sessions {
-			if err := peekSession(ctx, client, e, id, yield); hasCondition(err, "com.microsoft:session-cannot-be-locked") {
+			if err := peekSession(ctx, client, e, id, yield); sessionTaken(err) {
 				busy++
 			} else if err != nil {
 				return err

@@ -35,8 +35,8 @@ func (t *Transport) Entities(source transport.Source, plan transport.Plan) ([]tr
 		own.Settings = append(own.Settings, l.Create.sending()...)
 		entities = []transport.Entity{own}
 	}
-	if !l.ReceiveAndDelete {
-		entities = append(entities, transport.Entity{Kind: "queue", Name: l.marks.name, Purpose: "marks, to find a message that kills the process; optional", Rights: both, Settings: markQueue().receiving()})
+	if !l.ReceiveAndDelete && !l.Create.Sessions {
+		entities = append(entities, transport.Entity{Kind: "queue", Name: l.marks.name, Purpose: "marks, to find a message that kills the process; not used with sessions", Rights: both, Settings: markQueue().receiving()})
 	}
 	return entities, nil
 }
@@ -126,7 +126,7 @@ func (t *Transport) createSides(ctx context.Context, l layout, source *settings)
 		}
 		retries = ensure(l.retries, c)
 	}
-	if !l.ReceiveAndDelete {
+	if !l.ReceiveAndDelete && !value(source.RequiresSession) {
 		marks = ensure(l.marks, markQueue())
 	}
 	return errors.Join(retries, marks)

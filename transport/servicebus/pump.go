@@ -234,9 +234,21 @@ func (p *pump) roomForSuspects() int {
 	return 1 + p.cleared/8 - len(p.suspects)
 }
 
-func (p *pump) waits(c *receipt) { p.gone(c) }
+func (p *pump) marks() markStore {
+	if p.r.log == nil {
+		return nil
+	}
+	return p.r.log
+}
 
 func (p *pump) gone(c *receipt) {
+	if p.r.log != nil && c.noted.Load() != nil {
+		p.r.log.forget(subjectOf(c))
+	}
+	p.waits(c)
+}
+
+func (p *pump) waits(c *receipt) {
 	p.mu.Lock()
 	if _, ok := p.suspects[c]; ok {
 		delete(p.suspects, c)

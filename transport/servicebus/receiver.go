@@ -33,7 +33,6 @@ type receiver struct {
 	traits transport.Traits
 	inlets []inlet
 	log    *markLog // nil without a mark queue
-	opened time.Time
 
 	life      context.Context
 	end       context.CancelCauseFunc
@@ -55,7 +54,7 @@ func newReceiver(t *Transport, l layout, plan transport.Plan) *receiver {
 	plan.Concurrency = max(plan.Concurrency, 1)
 	plan.Window = max(plan.Window, 1)
 	plan.Logger = cmp.Or(plan.Logger, slog.New(slog.DiscardHandler))
-	r := &receiver{layout: l, t: t, plan: plan, opened: time.Now(), held: map[*receipt]struct{}{}}
+	r := &receiver{layout: l, t: t, plan: plan, held: map[*receipt]struct{}{}}
 	r.life, r.end = context.WithCancelCause(context.Background())
 	r.closing, r.stop = context.WithCancel(r.life)
 	r.tasks.Go(r.sweep)
@@ -120,6 +119,8 @@ type holder interface {
 	dispose(ctx context.Context, c *receipt, d disposition) error
 	// release gives the message back, without spending a delivery if there is no mark.
 	release(ctx context.Context, c *receipt, mark *transport.Mark) error
+	// marks returns nil if there is nowhere to keep them.
+	marks() markStore
 	// waits says that the handler returned, and the message stays for a retry.
 	waits(c *receipt)
 	// gone says that it is no longer held.
@@ -139,9 +140,9 @@ func (r *receiver) receiptFor(e entity, h holder, m *azservicebus.ReceivedMessag
 	return c
 }
 
-// deliver hands over messages, with the marks of those that were out before.
+// deliver hands over messages of one holder, with the marks of those that were out before.
 func (r *receiver) deliver(ctx context.Context, sink transport.Sink, receipts ...*receipt) {
-	r.recallMarks(ctx, receipts)
+	r.recallMarks(ctx, receipts[0].holder.marks(), receipts)
 	deliveries := make([]*transport.Delivery, len(receipts))
 	r.mu.Lock()
 	for i, c := range receipts {
@@ -168,7 +169,6 @@ func (r *receiver) forget(c *receipt) {
 	}
 	r.mu.Unlock()
 	if held {
-		r.log.forget(c)
 		c.holder.gone(c)
 	}
 }

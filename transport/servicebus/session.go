@@ -11,18 +11,16 @@ import (
 	"github.com/settle/settle/transport"
 )
 
-var (
-	errSessionLeft = errors.New("the session was given up")
-	errOvertaken   = errors.New("the message did not come back to its session")
-)
+var errSessionLeft = errors.New("the session was given up")
 
 // A session holds one message at a time. None can then overtake it, and a crash
 // costs its followers no delivery.
 type session struct {
-	in    *sessionInlet
-	link  *azservicebus.SessionReceiver
-	id    string
-	lease *transport.Lease
+	in     *sessionInlet
+	link   *azservicebus.SessionReceiver
+	id     string
+	lease  *transport.Lease
+	shadow *shadow
 
 	hasSlot atomic.Bool
 	leaving atomic.Bool
@@ -30,9 +28,10 @@ type session struct {
 	settling, settled chan struct{}
 }
 
-func newSession(in *sessionInlet, link *azservicebus.SessionReceiver, asked time.Time) *session {
+func newSession(in *sessionInlet, conn *connection, link *azservicebus.SessionReceiver, asked time.Time) *session {
 	s := &session{in: in, link: link, id: link.SessionID(), settling: make(chan struct{}, 1), settled: make(chan struct{}, 1)}
 	s.hasSlot.Store(true)
+	s.shadow = newShadow(in.entity, conn, s.id)
 	clock := &in.r.t.clock
 	s.lease = transport.NewExpiringLease(clock.granted(link.LockedUntil(), asked), func(ctx context.Context) (time.Duration, error) {
 		asked := time.Now()
@@ -57,13 +56,14 @@ func (s *session) serve(intake context.Context, sink transport.Sink) {
 	}
 	s.in.delivering.Done()
 	if holding {
-		s.await(life, s.settled)
+		holding = !s.await(life, s.settled)
 	}
 
-	s.lease.Lose(errSessionLeft)
-	s.lease.Release()
 	ctx, cancel := context.WithTimeout(life, closeTimeout)
 	defer cancel()
+	s.shadow.close(ctx, !holding && s.lease.Err() == nil)
+	s.lease.Lose(errSessionLeft)
+	s.lease.Release()
 	_ = s.link.Close(ctx)
 	s.yieldSlot()
 }
@@ -84,9 +84,7 @@ func (s *session) deliver(intake context.Context, sink transport.Sink) (holding 
 		if _, err := sink.Room(ctx); err != nil && !r.ReceiveAndDelete {
 			return false
 		}
-		// The broker counts no delivery when a session ends with its link, so a crash may
-		// leave no trace. Crashing processes are young, and the marks cost them little.
-		if first && r.log != nil && time.Since(r.opened) < 2*longestLock {
+		if first && r.traits.Marks && s.in.doubts.Add(-1) >= 0 {
 			c.delivery.Redelivered = true
 		}
 		r.deliver(ctx, sink, c)
@@ -112,14 +110,21 @@ func (s *session) deliver(intake context.Context, sink transport.Sink) (holding 
 	return false
 }
 
+// await waits for a signal, and meanwhile stores the marks of long waits.
 func (s *session) await(ctx context.Context, signal <-chan struct{}) bool {
-	select {
-	case <-signal:
-		return true
-	case <-s.lease.Context().Done():
-	case <-ctx.Done():
+	for {
+		select {
+		case <-signal:
+			return s.lease.Err() == nil
+		case <-s.shadow.overdue():
+			_ = s.shadow.flush(s.lease.Context())
+		case <-s.shadow.added:
+		case <-s.lease.Context().Done():
+			return false
+		case <-ctx.Done():
+			return false
+		}
 	}
-	return false
 }
 
 // next returns nil if no message comes in time.
@@ -164,7 +169,10 @@ func (s *session) regainSlot() bool { return s.hasSlot.Load() || !s.in.crowded()
 // waits lets another session in while this one's message waits for a retry.
 func (s *session) waits(*receipt) { s.yieldSlot() }
 
+func (s *session) marks() markStore { return s.shadow }
+
 func (s *session) gone(*receipt) {
+	s.shadow.forget()
 	if s.in.r.ReceiveAndDelete {
 		nudge(s.settling)
 	}
@@ -185,63 +193,4 @@ func (s *session) release(ctx context.Context, c *receipt, mark *transport.Mark)
 		return nil
 	}
 	return s.dispose(ctx, c, abandon(markProperty(c, mark)))
-}
-
-// remark stores a mark with no right but Listen. It abandons the message with the mark
-// among its properties, and takes it again, which nobody else can while we have the session.
-func (s *session) remark(ctx context.Context, c *receipt, mark *transport.Mark) error {
-	if err := abandon(markProperty(c, mark)).once(ctx, s.link, c.message); err != nil {
-		return err
-	}
-	again := s.next(ctx, callTimeout)
-	if again == nil || position(again) != position(c.message) {
-		return errOvertaken
-	}
-	c.message = again
-	return nil
-}
-
-// A Session is the Service Bus session that a message belongs to.
-type Session struct{ session *session }
-
-// SessionFrom returns the session of the message being handled. It reports false if
-// the entity has no sessions, on another broker, and in a batch handler.
-func SessionFrom(ctx context.Context) (Session, bool) {
-	if d := transport.DeliveryFrom(ctx); d != nil {
-		if c, ok := d.Receipt.(*receipt); ok {
-			s, ok := c.holder.(*session)
-			return Session{s}, ok
-		}
-	}
-	return Session{}, false
-}
-
-// ID is the session's id.
-func (s Session) ID() string { return s.session.id }
-
-// State returns what [Session.SetState] last stored, or nil.
-func (s Session) State(ctx context.Context) (state []byte, err error) {
-	err = s.call(ctx, func() (err error) {
-		state, err = s.session.link.GetSessionState(ctx, nil)
-		return err
-	})
-	return state, err
-}
-
-// SetState stores bytes with the session, or with nil, clears them. It takes effect at
-// once, and is not undone if the message then fails or is delivered again.
-func (s Session) SetState(ctx context.Context, state []byte) error {
-	return s.call(ctx, func() error { return s.session.link.SetSessionState(ctx, state, nil) })
-}
-
-func (s Session) call(ctx context.Context, op func() error) error {
-	lease := s.session.lease
-	if err := lease.Err(); err != nil {
-		return err
-	}
-	err := explain(persist(ctx, throttled, op), rightListen, s.session.in.entity)
-	if errors.Is(err, transport.ErrLeaseLost) {
-		lease.Lose(err)
-	}
-	return err
 }

@@ -27,13 +27,19 @@ type sessionInlet struct {
 
 	slots  chan struct{}
 	active atomic.Int32 // slots that sessions have, as against acceptors
+	// doubts is how many more sessions start with a message that is taken to be redelivered.
+	// The broker counts no delivery if a session ends with its link, so a crash may leave no
+	// trace. The session to blame is then free at once, and among the first after a restart.
+	doubts atomic.Int64
 	// delivering counts the goroutines that may still deliver.
 	delivering sync.WaitGroup
 }
 
 func newSessionInlet(r *receiver, e entity, conn *connection) *sessionInlet {
 	slots := cmp.Or(r.MaxSessions, 2*r.plan.Concurrency)
-	return &sessionInlet{r: r, entity: e, first: conn, slots: make(chan struct{}, slots)}
+	in := &sessionInlet{r: r, entity: e, first: conn, slots: make(chan struct{}, slots)}
+	in.doubts.Store(int64(slots) + maxAcceptors)
+	return in
 }
 
 func (in *sessionInlet) run(intake context.Context, sink transport.Sink) {
@@ -59,7 +65,7 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 			if intake.Err() != nil {
 				return
 			}
-			if !hasCode(err, azservicebus.CodeTimeout) && !throttled(err) && !hasCondition(err, "com.microsoft:session-cannot-be-locked") {
+			if !hasCode(err, azservicebus.CodeTimeout) && !throttled(err) && !sessionTaken(err) {
 				in.r.end(explain(conn.blame(err), rightListen, in.entity))
 				return
 			}
@@ -68,7 +74,7 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 		}
 
 		in.active.Add(1)
-		s := newSession(in, link, asked)
+		s := newSession(in, conn, link, asked)
 		in.delivering.Add(1)
 		in.r.tasks.Go(func() { s.serve(intake, sink) })
 		if spare > 0 {

@@ -107,16 +107,9 @@ func (r *receiver) note(ctx context.Context, c *receipt, s *transport.Settlement
 	if time.Until(s.Mark.Due) > 0 {
 		c.holder.waits(c)
 	}
-	switch {
-	case r.log != nil:
-		r.log.add(c, s.Mark)
-		if s.Durable {
-			return r.log.flush(ctx)
-		}
-	case s.Durable:
-		if err := c.holder.(*session).remark(ctx, c, s.Mark); err != nil {
-			return lost(err, c.entity)
-		}
+	store := c.holder.marks()
+	if store.add(entryFor(c, s.Mark)); s.Durable {
+		return store.flush(ctx)
 	}
 	return nil
 }
