@@ -20,12 +20,19 @@ import (
 // adminPatience bounds an admin call that the caller can do without, in case a firewall drops it.
 const adminPatience = 5 * time.Second
 
-func (t *Transport) adminOptions() *admin.ClientOptions {
+// admin returns a client for one call, since the SDK does not pass a call's context to the credential.
+func (t *Transport) admin(ctx context.Context) (client *admin.Client) {
 	var options admin.ClientOptions
 	options.Transport = adminTransport{t}
 	options.Retry = policy.RetryOptions{MaxRetries: 3, RetryDelay: 50 * time.Millisecond, TryTimeout: time.Minute}
 	options.Telemetry.ApplicationID = "settle"
-	return &options
+	// These fail only on a connection string that New has refused.
+	if t.credential == nil {
+		client, _ = admin.NewClientFromConnectionString(t.endpoint.connectionString, &options)
+	} else {
+		client, _ = admin.NewClient(t.endpoint.namespace(), &boundCredential{inner: t.credential, life: ctx}, &options)
+	}
+	return client
 }
 
 // An adminTransport corrects the SDK, which always asks for HTTPS, and reads the broker's clock.
@@ -71,13 +78,13 @@ func (t *Transport) describe(ctx context.Context, e entity) (*settings, error) {
 	// The SDK panics if a queue's name is a topic's.
 	found, err := guarded(func() (*settings, error) {
 		if e.subscription != "" {
-			s, err := t.admin.GetSubscription(ctx, e.name, e.subscription, nil)
+			s, err := t.admin(ctx).GetSubscription(ctx, e.name, e.subscription, nil)
 			if s == nil {
 				return nil, err
 			}
 			return &settings{s.SubscriptionProperties}, nil
 		}
-		q, err := t.admin.GetQueue(ctx, e.name, nil)
+		q, err := t.admin(ctx).GetQueue(ctx, e.name, nil)
 		if q == nil {
 			return nil, err
 		}
@@ -102,13 +109,13 @@ type counts struct{ active, dead int64 }
 func (t *Transport) count(ctx context.Context, e entity) (counts, error) {
 	found, err := guarded(func() (*counts, error) {
 		if e.subscription != "" {
-			s, err := t.admin.GetSubscriptionRuntimeProperties(ctx, e.name, e.subscription, nil)
+			s, err := t.admin(ctx).GetSubscriptionRuntimeProperties(ctx, e.name, e.subscription, nil)
 			if s == nil {
 				return nil, err
 			}
 			return &counts{int64(s.ActiveMessageCount), int64(s.DeadLetterMessageCount)}, nil
 		}
-		q, err := t.admin.GetQueueRuntimeProperties(ctx, e.name, nil)
+		q, err := t.admin(ctx).GetQueueRuntimeProperties(ctx, e.name, nil)
 		if q == nil {
 			return nil, err
 		}

@@ -156,7 +156,7 @@ func (c *connection) close(ctx context.Context) {
 	c.cut(net.ErrClosed)
 }
 
-// A boundCredential gives up with its connection. The SDK asks for tokens with no
+// A boundCredential gives up when its life ends. The SDK asks for tokens with no
 // deadline, and repeats a failed refresh at once and for ever.
 type boundCredential struct {
 	inner      azcore.TokenCredential

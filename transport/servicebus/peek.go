@@ -195,19 +195,27 @@ func peekSessions(ctx context.Context, client *azservicebus.Client, e entity, yi
 }
 
 func peekSession(ctx context.Context, client *azservicebus.Client, e entity, id string, yield func(*azservicebus.ReceivedMessage) bool) error {
-	// The session is locked for each page alone, so a slow reader keeps no worker out.
-	page := pager(func(ctx context.Context, from int64, n int) ([]*azservicebus.ReceivedMessage, error) {
-		link, err := e.accept(ctx, client, id)
-		if err != nil {
-			return nil, err
+	var link *azservicebus.SessionReceiver
+	unlock := func() {
+		if link != nil {
+			_ = link.Close(ctx)
+			link = nil
 		}
-		defer link.Close(ctx)
+	}
+	defer unlock()
+	page := pager(func(ctx context.Context, from int64, n int) (_ []*azservicebus.ReceivedMessage, err error) {
+		if link == nil {
+			if link, err = e.accept(ctx, client, id); err != nil {
+				return nil, err
+			}
+		}
 		return peekOn(ctx, link, from, n)
 	})
-	for m, err := range page.between(ctx, 0, endOfEntity-1) {
+	for m, err := range page.present(ctx) {
 		if err != nil {
 			return err
 		}
+		unlock() // so that a slow reader keeps no worker out
 		// The SDK does not say which session it means.
 		if value(m.SessionID) == id && !yield(m) {
 			return errStopped

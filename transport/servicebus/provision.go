@@ -141,7 +141,7 @@ func created(err error, e entity) error {
 }
 
 func (t *Transport) createQueue(ctx context.Context, e entity, c EntityConfig) error {
-	_, err := t.admin.CreateQueue(ctx, e.name, &admin.CreateQueueOptions{Properties: &admin.QueueProperties{
+	_, err := t.admin(ctx).CreateQueue(ctx, e.name, &admin.CreateQueueOptions{Properties: &admin.QueueProperties{
 		LockDuration:                        formatDuration(c.LockDuration),
 		MaxDeliveryCount:                    optional(int32(c.MaxDeliveryCount)),
 		DefaultMessageTimeToLive:            formatDuration(c.TTL),
@@ -156,7 +156,7 @@ func (t *Transport) createQueue(ctx context.Context, e entity, c EntityConfig) e
 }
 
 func (t *Transport) createTopic(ctx context.Context, name string, c EntityConfig) error {
-	_, err := t.admin.CreateTopic(ctx, name, &admin.CreateTopicOptions{Properties: &admin.TopicProperties{
+	_, err := t.admin(ctx).CreateTopic(ctx, name, &admin.CreateTopicOptions{Properties: &admin.TopicProperties{
 		RequiresDuplicateDetection:          optional(c.DuplicateWindow > 0),
 		DuplicateDetectionHistoryTimeWindow: formatDuration(c.DuplicateWindow),
 		EnablePartitioning:                  optional(c.Partitioned),
@@ -186,6 +186,6 @@ func (t *Transport) createSubscription(ctx context.Context, e entity, c EntityCo
 			Subject: optional(f.Type), SessionID: optional(f.Key), CorrelationID: optional(f.CorrelationID), ContentType: optional(f.ContentType), ApplicationProperties: headers,
 		}}
 	}
-	_, err := t.admin.CreateSubscription(ctx, e.name, e.subscription, &admin.CreateSubscriptionOptions{Properties: properties})
+	_, err := t.admin(ctx).CreateSubscription(ctx, e.name, e.subscription, &admin.CreateSubscriptionOptions{Properties: properties})
 	return created(err, e)
 }

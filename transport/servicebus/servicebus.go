@@ -18,7 +18,6 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
 	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
-	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus/admin"
 
 	"github.com/settle/settle/transport"
 )
@@ -31,7 +30,6 @@ type Transport struct {
 	endpoint   endpoint
 	credential azcore.TokenCredential // nil with a connection string
 	web        *http.Transport
-	admin      *admin.Client
 	clock      brokerClock
 	closed     atomic.Bool
 
@@ -68,19 +66,12 @@ func (t *Transport) setUp() (err error) {
 	}
 	t.web = &http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: t.config.TLS.Clone(), TLSHandshakeTimeout: dialTimeout, IdleConnTimeout: time.Minute}
 
-	if t.endpoint.connectionString != "" {
-		if t.config.Credential != nil {
-			return errors.New("both Credential and a connection string are set; use an sb:// URL with Credential")
-		}
-		t.admin, err = admin.NewClientFromConnectionString(t.endpoint.connectionString, t.adminOptions())
-		return err
+	switch t.credential = t.config.Credential; {
+	case t.endpoint.connectionString != "" && t.credential != nil:
+		err = errors.New("both Credential and a connection string are set; use an sb:// URL with Credential")
+	case t.endpoint.connectionString == "" && t.credential == nil:
+		t.credential, err = azidentity.NewDefaultAzureCredential(nil)
 	}
-	if t.credential = t.config.Credential; t.credential == nil {
-		if t.credential, err = azidentity.NewDefaultAzureCredential(nil); err != nil {
-			return err
-		}
-	}
-	t.admin, err = admin.NewClient(t.endpoint.namespace(), t.credential, t.adminOptions())
 	return err
 }
 

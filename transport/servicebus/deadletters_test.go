@@ -1,0 +1,225 @@
+package servicebus_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/Azure/go-amqp"
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/settle/settle/deadletter"
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/transport"
+	"github.com/settle/settle/transport/servicebus"
+	sbtest "github.com/settle/settle/transport/servicebus/servicebustest"
+)
+
+// bury puts letters in a dead-letter queue as another framework would, with the reasons "0", "1" and "2" in turn.
+func (n *namespace) bury(path string, count int) {
+	for i := range count {
+		encoded, err := (&amqp.Message{
+			Properties: &amqp.MessageProperties{MessageID: strconv.Itoa(i)}, Data: [][]byte{make([]byte, 256)},
+			ApplicationProperties: map[string]any{"DeadLetterReason": strconv.Itoa(i % 3), "DeadLetterErrorDescription": "why"},
+		}).MarshalBinary()
+		check(n.t, err)
+		check(n.t, n.EnqueueRaw(path, encoded))
+	}
+}
+
+// redrive sends back the letters whose reason is "1".
+func redrive(ctx context.Context, queue deadletter.Queue, rate float64) (deadletter.Result, error) {
+	m := &deadletter.Manager{Queue: queue, Source: "orders"}
+	return m.Redrive(ctx, deadletter.RedriveOptions{Trial: -1, Options: deadletter.Options{Rate: rate, Filter: deadletter.Filter{Reasons: []string{"1"}}}})
+}
+
+func redriver(ctx context.Context) error {
+	client, err := servicebus.New(servicebus.Config{URL: os.Getenv(brokerVariable)})
+	if err != nil {
+		return err
+	}
+	queue, err := client.DeadLetters(ctx, orders())
+	if err == nil {
+		_, err = redrive(ctx, queue, 100)
+	}
+	return err
+}
+
+// checkRedriven wants the letters with reason "1" in the queue, and the others where they were.
+func (n *namespace) checkRedriven(total int, exactlyOnce bool) {
+	n.t.Helper()
+	sent := map[any]int{}
+	for _, m := range n.messages("orders") {
+		sent[m.Properties["settle-id"]]++
+	}
+	left := n.messages(ordersDLQ)
+	for i := range total {
+		id := strconv.Itoa(i)
+		if i%3 == 1 {
+			if sent[id] == 0 || exactlyOnce && sent[id] > 1 {
+				n.t.Fatalf("letter %s was sent %d times", id, sent[id])
+			}
+			continue
+		}
+		if len(left) == 0 || left[0].ID != id || left[0].DeliveryCount != 0 || exactlyOnce && left[0].Locked || sent[id] != 0 {
+			n.t.Fatalf("letter %s did not stay as it was: %+v", id, left[:min(len(left), 1)])
+		}
+		left = left[1:]
+	}
+	if len(left) > 0 {
+		n.t.Errorf("%d letters too many are left", len(left))
+	}
+}
+
+func TestOneCauseIsRedrivenAndTheOthersAreUnharmed(t *testing.T) {
+	t.Parallel()
+	total := sized(1500, 40_000)
+	n := startQueue(t, sbtest.Queue{DuplicateWindow: time.Minute, MaxDeliveryCount: 1})
+	n.bury(ordersDLQ, total)
+	start := time.Now()
+	_, err := redrive(t.Context(), deadLetters(t, n.as(sbtest.Listen|sbtest.Send), orders()), 0)
+	check(t, err)
+	t.Logf("a third of %d letters took %v", total, time.Since(start))
+	n.checkRedriven(total, true)
+}
+
+func TestTwoOperatorsAtOnceLoseNothing(t *testing.T) {
+	t.Parallel()
+	total := sized(900, 40_000)
+	n := startQueue(t, sbtest.Queue{})
+	n.bury(ordersDLQ, total)
+	var operators sync.WaitGroup
+	for range 2 {
+		queue := deadLetters(t, n.as(sbtest.Manage), orders())
+		operators.Go(func() {
+			if _, err := redrive(t.Context(), queue, 0); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	operators.Wait()
+	n.checkRedriven(total, true)
+}
+
+func TestARedriveThatIsKilledCanBeRunAgain(t *testing.T) {
+	t.Parallel()
+	total := sized(900, 40_000)
+	n := startQueue(t, sbtest.Queue{LockDuration: time.Duration(sized(3, 20)) * time.Second})
+	n.bury(ordersDLQ, total)
+	child := testenv.Spawn(t, "redriver", brokerVariable+"="+n.ConnectionString())
+	testenv.Eventually(t, "the redrive to be under way", func() bool { return n.counts("orders").Active >= 30 })
+	child.Kill()
+	_, err := redrive(t.Context(), deadLetters(t, n.client, orders()), 0)
+	check(t, err)
+	n.checkRedriven(total, false)
+}
+
+func TestASlowClaimKeepsItsPageAndOffersEachLetterOnce(t *testing.T) {
+	t.Parallel()
+	const lock, total = 2 * time.Second, 100
+	n := startQueue(t, sbtest.Queue{LockDuration: lock})
+	n.bury(ordersDLQ, total)
+	queue := deadLetters(t, n.client, orders())
+	offered, pages := 0, 0
+	for page, err := range queue.Claim(t.Context()) {
+		check(t, err)
+		if offered, pages = offered+len(page), pages+1; pages == 2 {
+			n.bury(ordersDLQ, 3)
+			time.Sleep(lock + lock/4) // the locks on the first page run out
+			check(t, queue.Remove(t.Context(), page[:1]))
+			if err := queue.Remove(t.Context(), page[:1]); err == nil {
+				t.Error("a letter was removed twice")
+			}
+		}
+	}
+	if c := n.counts("orders"); offered != total || c.DeadLetter != total+3-1 {
+		t.Errorf("%d of %d letters were offered, and %d are left", offered, total, c.DeadLetter)
+	}
+	// The SDK would panic on a letter that was only peeked at.
+	if err := queue.Remove(t.Context(), browse(t, queue)[:1]); err == nil {
+		t.Error("a browsed letter was removed")
+	}
+}
+
+func TestTheFirstLetterOfADeepQueueTakesFewRoundTrips(t *testing.T) {
+	t.Parallel()
+	total := sized(5000, 400_000)
+	n := startQueue(t, sbtest.Queue{})
+	n.bury(ordersDLQ, total)
+	n.SetLatency(10 * time.Millisecond)
+	start := time.Now()
+	queue := deadLetters(t, n.as(sbtest.Listen), orders())
+	for _, err := range queue.Browse(t.Context()) {
+		check(t, err)
+		break
+	}
+	peeks := n.Calls(sbtest.OpPeek, "")
+	t.Logf("the first of %d letters took %v and %d peeks, connecting included", total, time.Since(start), peeks)
+	if peeks > 40 {
+		t.Errorf("it took %d peeks", peeks)
+	}
+
+	if stats, err := queue.Stats(t.Context()); err != nil || !stats.Partial || stats.Depth < 1000 {
+		t.Errorf("with Listen, Stats gave %+v, %v; want a lower bound", stats, err)
+	}
+	if stats, err := deadLetters(t, n.client, orders()).Stats(t.Context()); err != nil || stats.Partial || stats.Depth != int64(total) {
+		t.Errorf("with Manage, Stats gave %+v, %v", stats, err)
+	}
+}
+
+func TestASubscriptionsTwoQueuesAppearAsOne(t *testing.T) {
+	t.Parallel()
+	n := start(t, sbtest.Config{PeekLimit: 2, Topics: []sbtest.Topic{{Name: "events", Subscriptions: []sbtest.Subscription{{Name: "billing", MaxDeliveryCount: 1}, {Name: "audit"}}}}})
+	n.publish("events", 3, 0)
+	l := open(t, n.client, billing())
+	l.await(t, 3)
+	kill := func(d *transport.Delivery, reason string) {
+		check(t, l.settle(transport.Settlement{Delivery: d, Action: transport.DeadLetter, Copy: &transport.Copy{Record: &deadletter.Record{Reason: reason, DeadAt: time.Now()}}}))
+	}
+	check(t, l.settle(transport.Settlement{Delivery: l.nth(1), Action: transport.Retry, Copy: &transport.Copy{Stamp: handler.Headers{{Key: "settle-id", Value: "1"}}}}))
+	l.nth(3).Message.ID = "1"
+	kill(l.nth(3), "AfterRetry")
+	kill(l.nth(2), "AtOnce")
+	l.close() // this costs message 0 nothing
+	l = open(t, n.client, billing())
+	l.nth(0)
+	check(t, n.ExpireLocks(billingPath))
+	l.close()
+
+	queue := deadLetters(t, n.client, billing())
+	letters := browse(t, queue)
+	var got []string
+	for _, l := range letters {
+		got = append(got, fmt.Sprint(l.Message.ID, " ", l.Record.Reason, " ", l.Record.Group, " ", strings.Contains(l.Ref, ".retry")))
+	}
+	if diff := cmp.Diff([]string{"0 MaxDeliveryCountExceeded billing false", "1 AfterRetry billing true", "2 AtOnce billing false"}, got); diff != "" {
+		t.Errorf("letters (-want +got):\n%s", diff)
+	}
+	if stats, err := queue.Stats(t.Context()); err != nil || stats.Depth != 3 || !stats.Oldest.Equal(letters[0].Record.DeadAt) {
+		t.Errorf("Stats gave %+v, %v", stats, err)
+	}
+
+	result, err := (&deadletter.Manager{Queue: queue, Source: "events", Group: "billing"}).Redrive(t.Context(), deadletter.RedriveOptions{Trial: -1})
+	check(t, err)
+	if retries, sibling := n.counts("events.billing.retry"), n.counts("events/Subscriptions/audit"); result.Done != 3 || retries.Active != 3 || sibling.Active != 3 {
+		t.Errorf("%+v; the retry queue has %+v and the sibling %+v", result, retries, sibling)
+	}
+}
+
+func TestWithNoRetryQueueARedriveIsRefusedAndNotSentToTheTopic(t *testing.T) {
+	t.Parallel()
+	n := start(t, sbtest.Config{Topics: []sbtest.Topic{{Name: "events", Subscriptions: []sbtest.Subscription{{Name: "billing"}}}}})
+	n.bury(billingPath+"/$DeadLetterQueue", 1)
+	queue := deadLetters(t, n.client, billing())
+	err := queue.Send(t.Context(), browse(t, queue))
+	if !errors.Is(err, transport.ErrNotFound) || !strings.Contains(err.Error(), "Replay") || n.counts(billingPath).Active != 0 {
+		t.Errorf("Send gave %v, with %+v", err, n.counts(billingPath))
+	}
+}
