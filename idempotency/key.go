@@ -18,11 +18,14 @@ type Key struct {
 // Sum returns 128 bits of a SHA-256 over the fields, each preceded by its length
 // as a uvarint. Durable stores keep it, so it never changes.
 func (k Key) Sum() [16]byte {
-	b := make([]byte, 0, 256)
+	return Digest(k.appendTo(make([]byte, 0, 256)))
+}
+
+func (k Key) appendTo(b []byte) []byte {
 	for _, field := range [...]string{k.Consumer, k.Type, k.ID, k.Variant} {
 		b = append(binary.AppendUvarint(b, uint64(len(field))), field...)
 	}
-	return Digest(b)
+	return b
 }
 
 // Token returns [Key.Sum] as a UUID, to pass to another service as its

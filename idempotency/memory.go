@@ -15,20 +15,17 @@ import (
 // value is ready to use.
 type Memory struct {
 	// Capacity is how many done messages it remembers at least; it may keep up to
-	// twice as many, in about 40 bytes each. Zero means 100,000.
+	// twice as many, in 50 to 100 bytes each. Zero means 100,000.
 	Capacity int
 
 	once  sync.Once
 	seeds [2]maphash.Seed
 
-	mu      sync.Mutex
-	running map[fingerprint]struct{}
-	// Done messages, with a hash of each body. When recent fills up it replaces older.
-	recent, older map[fingerprint]uint64
+	mu sync.Mutex
+	// running has a hash of each body, and so do recent and older, which hold done
+	// messages. When recent fills up it replaces older.
+	running, recent, older table
 }
-
-// A fingerprint stands for a key in constant space and without pointers.
-type fingerprint [2]uint64
 
 type memoryClaim struct {
 	key  fingerprint
@@ -45,8 +42,6 @@ func (s *Memory) Inbox(mode Mode) (Inbox, error) {
 	}
 	s.once.Do(func() {
 		s.seeds = [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}
-		s.running = map[fingerprint]struct{}{}
-		s.recent, s.older = map[fingerprint]uint64{}, map[fingerprint]uint64{}
 	})
 	return memoryInbox{s}, nil
 }
@@ -87,15 +82,16 @@ func (s memoryInbox) DoBatch(ctx context.Context, keys []Key, batch []*handler.M
 }
 
 func (s *Memory) claim(key Key, body []byte) (memoryClaim, error) {
+	fields := key.appendTo(make([]byte, 0, 128))
 	c := memoryClaim{
-		key:  fingerprint{maphash.Comparable(s.seeds[0], key), maphash.Comparable(s.seeds[1], key)},
+		key:  fingerprint{maphash.Bytes(s.seeds[0], fields), maphash.Bytes(s.seeds[1], fields) | 1},
 		body: maphash.Bytes(s.seeds[0], body),
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	seen, done := s.recent[c.key]
+	seen, done := s.recent.get(c.key)
 	if !done {
-		seen, done = s.older[c.key]
+		seen, done = s.older.get(c.key)
 	}
 	if done && seen == c.body {
 		return c, ErrDuplicate
@@ -103,23 +99,23 @@ func (s *Memory) claim(key Key, body []byte) (memoryClaim, error) {
 	if done {
 		return c, ErrConflict
 	}
-	if _, busy := s.running[c.key]; busy {
+	if _, busy := s.running.get(c.key); busy {
 		return c, ErrBusy
 	}
-	s.running[c.key] = struct{}{}
+	s.running.add(c.key, c.body)
 	return c, nil
 }
 
 func (s *Memory) finish(c memoryClaim, done bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.running, c.key)
+	s.running.remove(c.key)
 	if !done {
 		return
 	}
-	if len(s.recent) >= cmp.Or(s.Capacity, 100_000) {
-		clear(s.older)
+	if s.recent.count >= cmp.Or(s.Capacity, 100_000) {
+		s.older.empty()
 		s.recent, s.older = s.older, s.recent
 	}
-	s.recent[c.key] = c.body
+	s.recent.add(c.key, c.body)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -37,7 +38,8 @@ type RenewFunc func(ctx context.Context) (time.Duration, error)
 // monotonic clock is used, so the broker's clock does not matter.
 func NewExpiringLease(ttl time.Duration, renew RenewFunc) *Lease {
 	l := NewLease()
-	l.lock = &expiringLock{lease: l, renew: renew, expiry: time.Now().Add(ttl)}
+	l.lock = &expiringLock{lease: l, renew: renew, made: time.Now()}
+	l.lock.expiry.Store(int64(ttl))
 	return l
 }
 
@@ -83,9 +85,12 @@ type expiringLock struct {
 	lease *Lease
 	renew RenewFunc
 
+	made   time.Time
+	expiry atomic.Int64 // as time since made
+
+	// holders changes to and from zero only under mu.
+	holders atomic.Int64
 	mu      sync.Mutex
-	expiry  time.Time
-	holders int
 	stop    func() // ends the renewal that the first holder started
 }
 
@@ -95,9 +100,20 @@ var errLockExpired = errors.New("it expired before it could be renewed")
 const minRenewInterval = 10 * time.Millisecond
 
 func (k *expiringLock) remaining() time.Duration {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return time.Until(k.expiry)
+	return time.Duration(k.expiry.Load()) - time.Since(k.made)
+}
+
+// share changes the number of holders, unless that would start or end renewal.
+func (k *expiringLock) share(change int64) bool {
+	for {
+		n := k.holders.Load()
+		if n == 0 || n+change == 0 {
+			return false
+		}
+		if k.holders.CompareAndSwap(n, n+change) {
+			return true
+		}
+	}
 }
 
 func (k *expiringLock) loseIfExpired() {
@@ -108,14 +124,17 @@ func (k *expiringLock) loseIfExpired() {
 
 // hold starts only a timer, since most messages are settled before the first renewal.
 func (k *expiringLock) hold() {
+	if k.share(+1) {
+		return
+	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.holders++; k.holders > 1 {
+	if k.holders.Add(1) > 1 {
 		return
 	}
 	ctx, cancel := context.WithCancel(k.lease.ctx)
 	done := make(chan struct{})
-	timer := time.AfterFunc(time.Until(k.expiry)/2, func() {
+	timer := time.AfterFunc(k.remaining()/2, func() {
 		defer close(done)
 		k.keep(ctx)
 	})
@@ -128,9 +147,11 @@ func (k *expiringLock) hold() {
 }
 
 func (k *expiringLock) release() {
+	if k.share(-1) {
+		return
+	}
 	k.mu.Lock()
-	k.holders--
-	last, stop := k.holders == 0, k.stop
+	last, stop := k.holders.Add(-1) == 0, k.stop
 	k.mu.Unlock()
 	if last {
 		stop()
@@ -160,14 +181,12 @@ func (k *expiringLock) keep(ctx context.Context) {
 }
 
 func (k *expiringLock) renewOnce(ctx context.Context) error {
-	start := time.Now()
+	start := time.Since(k.made)
 	ctx, cancel := context.WithTimeout(ctx, k.remaining())
 	defer cancel()
 	ttl, err := k.renew(ctx)
 	if err == nil {
-		k.mu.Lock()
-		k.expiry = start.Add(ttl)
-		k.mu.Unlock()
+		k.expiry.Store(int64(start + ttl))
 	}
 	return err
 }

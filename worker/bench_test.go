@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -15,16 +16,19 @@ import (
 // A firehose is a transport that costs next to nothing, so that what is left is the worker.
 type firehose struct {
 	transport.Transport
-	ids, keys []string
-	lease     *transport.Lease
-	left      atomic.Int64
-	done      func()
+	ids   string // idLength bytes each, so that the collector has no pointers to follow
+	keys  []string
+	lease *transport.Lease
+	left  atomic.Int64
+	done  func()
 }
 
 func (*firehose) System() string                       { return "firehose" }
 func (*firehose) Traits() transport.Traits             { return transport.Traits{} }
 func (*firehose) Probe(context.Context) (int64, error) { return -1, nil }
 func (f *firehose) Lease() *transport.Lease            { return f.lease }
+
+const idLength = 16
 
 type nozzle struct{ *firehose }
 
@@ -37,15 +41,16 @@ func (f *firehose) Open(context.Context, transport.Source, transport.Plan) (tran
 func (f *firehose) Receive(ctx context.Context, sink transport.Sink) error {
 	body := make([]byte, 256)
 	var batch []*transport.Delivery
-	for sent := 0; sent < len(f.ids); batch = batch[:0] {
+	total := len(f.ids) / idLength
+	for sent := 0; sent < total; batch = batch[:0] {
 		room, err := sink.Room(ctx)
 		if err != nil {
 			return err
 		}
-		deliveries := make([]transport.Delivery, min(room.Messages, len(f.ids)-sent))
+		deliveries := make([]transport.Delivery, min(room.Messages, total-sent))
 		for i := range deliveries {
 			d := &deliveries[i]
-			d.Message.ID, d.Message.Key, d.Message.Body, d.Receipt = f.ids[sent], f.keys[sent%len(f.keys)], body, f
+			d.Message.ID, d.Message.Key, d.Message.Body, d.Receipt = f.ids[sent*idLength:][:idLength], f.keys[sent%len(f.keys)], body, f
 			batch, sent = append(batch, d), sent+1
 		}
 		sink.Deliver(batch...)
@@ -62,7 +67,7 @@ func (f *firehose) Settle(_ context.Context, settlements []transport.Settlement)
 
 // pump returns a function that takes n messages through a worker with default settings.
 func pump(tb testing.TB, n int, keys []string, register func(*worker.Worker)) func() {
-	ids := numbered("order-%d", n)
+	ids := strings.Join(numbered("order-%010d", n), "")
 	return func() {
 		ctx, stop := context.WithCancel(tb.Context())
 		defer stop()

@@ -203,10 +203,10 @@ func (s *scheduler) accepted(it *item) {
 	if it.action != transport.DeadLetter {
 		return
 	}
-	r := it.copy.Record
+	id, r := it.id, it.copy.Record
 	s.counts.deadLettered(r.Reason)
 	s.mu.afterUnlock(func() {
-		s.log.ErrorContext(s.values, "dead-lettered a message", "id", text.Clean(it.id, maxLogged),
+		s.log.ErrorContext(s.values, "dead-lettered a message", "id", text.Clean(id, maxLogged),
 			"reason", r.Reason, "attempts", r.Attempts, "error", r.Error, "trace_id", r.TraceID)
 	})
 }

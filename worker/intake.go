@@ -53,8 +53,9 @@ func (l *link) Deliver(deliveries ...*transport.Delivery) {
 	var buffer [256]*item
 	for chunk := range slices.Chunk(deliveries, len(buffer)) {
 		items := buffer[:len(chunk)]
+		s.takeSpares(items)
 		for i, d := range chunk {
-			items[i] = s.newItem(d, now)
+			s.read(items[i], d, now)
 		}
 		s.mu.Lock()
 		var t *tenure
@@ -66,6 +67,18 @@ func (l *link) Deliver(deliveries ...*transport.Delivery) {
 		}
 		s.poke()
 		s.mu.Unlock()
+	}
+}
+
+// takeSpares fills items with zero ones.
+func (s *scheduler) takeSpares(items []*item) {
+	s.mu.Lock()
+	keep := max(len(s.spares)-len(items), 0)
+	n := copy(items, s.spares[keep:])
+	s.spares = s.spares[:keep]
+	s.mu.Unlock()
+	for i := n; i < len(items); i++ {
+		items[i] = new(item)
 	}
 }
 
@@ -85,15 +98,17 @@ func (s *scheduler) admit(it *item, t *tenure, now time.Time) {
 	s.advance(it)
 }
 
-// newItem reads what the delivery's headers and mark say of its past.
-func (s *scheduler) newItem(d *transport.Delivery, now time.Time) *item {
-	it := &item{Delivery: d, arrived: now, marked: d.Mark != nil}
+// read fills in a zero item from what the delivery's headers and mark say of its past.
+func (s *scheduler) read(it *item, d *transport.Delivery, now time.Time) {
+	it.Delivery, it.arrived, it.marked = d, now, d.Mark != nil
 	m := &d.Message
 	keyed := false
 	if slices.ContainsFunc(m.Headers, stamp.Owned) {
 		keyed = s.unstamp(it, now)
 	}
-	it.id, it.due = m.ID, it.mark().Due
+	if it.id = m.ID; it.Mark != nil {
+		it.due = it.Mark.Due
+	}
 	if d.Unreadable != nil {
 		it.refusal = handler.Permanent(deadletter.ReasonUnreadable, d.Unreadable)
 	} else if s.ID != nil || s.Key != nil {
@@ -103,7 +118,6 @@ func (s *scheduler) newItem(d *transport.Delivery, now time.Time) *item {
 		it.key = m.Key
 	}
 	it.size = m.Size()
-	return it
 }
 
 // unstamp restores a copy, and reports whether it already has the key that this

@@ -35,7 +35,8 @@ func (w *Worker) Replay(ctx context.Context, consumer string, options deadletter
 	s, _ := w.find(consumer)
 	sl, receipt := s.newSlot(), replayed{transport.NewLease()}
 	return manager.Replay(ctx, options, func(ctx context.Context, letter *deadletter.Letter) error {
-		it := s.newItem(&transport.Delivery{Message: letter.Message, Receipt: receipt}, time.Now())
+		it := new(item)
+		s.read(it, &transport.Delivery{Message: letter.Message, Receipt: receipt}, time.Now())
 		v := s.runOne(scope{ctx, ctx}, sl, it)
 		if v == nil || v.Decision == middleware.Duplicate || v.Decision == middleware.Discard {
 			return nil

@@ -36,6 +36,7 @@ type scheduler struct {
 	// lingering totals those that are to wait in place, until they run or go.
 	lingering load
 	arrivals  uint64
+	spares    []*item
 
 	runners crew
 	slots   []*slot
@@ -148,18 +149,22 @@ func (s *scheduler) joinKey(it *item) {
 	s.keys[it.key] = it
 }
 
-// remove takes an item out of the window, and lets its key go on.
+// remove takes an item out of the window, and lets its key go on. The item is zeroed,
+// and may be used for another delivery once the lock is released.
 func (s *scheduler) remove(it *item) {
 	s.move(it, gone)
 	s.held.add(it, -1)
 	s.vacate(it)
 	it.signal()
-	if it.key == "" || it.aside {
-		return
+	if it.key != "" && !it.aside {
+		s.leaveKey(it)
 	}
+	*it = item{}
+	s.spares = append(s.spares, it)
+}
 
+func (s *scheduler) leaveKey(it *item) {
 	ahead, behind := it.ahead, it.behind
-	it.ahead, it.behind = nil, nil
 	if ahead != nil {
 		ahead.behind = behind
 	}

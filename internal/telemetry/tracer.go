@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/codes"
@@ -23,12 +25,21 @@ type Tracer struct {
 
 	processName    string
 	processOptions []trace.SpanStartOption
+
+	// Until a global provider is installed, its spans do nothing but allocate. One
+	// that is seen to be such is left alone until dormant, as time since made.
+	global  bool
+	made    time.Time
+	dormant atomic.Int64
 }
+
+const dormancy = 50 * time.Millisecond
 
 // NewTracer uses the global provider if provider is nil, and W3C trace context and
 // baggage if propagator is nil.
 func NewTracer(provider trace.TracerProvider, propagator propagation.TextMapPropagator, d Destination) *Tracer {
-	if provider == nil {
+	global := provider == nil
+	if global {
 		provider = otel.GetTracerProvider()
 	}
 	if propagator == nil {
@@ -36,6 +47,8 @@ func NewTracer(provider trace.TracerProvider, propagator propagation.TextMapProp
 	}
 	return &Tracer{
 		destination: d,
+		global:      global,
+		made:        time.Now(),
 		tracer:      provider.Tracer(Scope, trace.WithSchemaURL(semconv.SchemaURL)),
 		propagator:  propagator,
 		processName: "process " + d.Name,
@@ -54,10 +67,22 @@ func (t *Tracer) Process(ctx context.Context, m *handler.Message) (_ context.Con
 		ctx = t.propagator.Extract(ctx, carrier{&m.Headers})
 		producer = trace.SpanContextFromContext(ctx)
 	}
+	if until := t.dormant.Load(); until > 0 {
+		if int64(time.Since(t.made)) < until {
+			if producer.IsValid() {
+				return ctx, trace.SpanFromContext(ctx), true
+			}
+			return ctx, trace.SpanFromContext(context.Background()), false
+		}
+		t.dormant.Store(0)
+	}
+
 	ctx, span := t.tracer.Start(ctx, t.processName, t.processOptions...)
 	if span.IsRecording() {
 		span.SetAttributes(t.destination.message(m)...)
 		span.AddLink(trace.Link{SpanContext: producer})
+	} else if t.global && span.SpanContext().Equal(producer) {
+		t.dormant.Store(int64(time.Since(t.made) + dormancy))
 	}
 	return ctx, span, producer.IsValid()
 }
