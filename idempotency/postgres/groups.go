@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -15,6 +16,8 @@ import (
 )
 
 const (
+	// With two lanes, one group's records go in while the other's statements run.
+	lanes    = 2
 	maxGroup = 512
 	// A group waits for a lock far less than PostgreSQL's deadlock_timeout, so in a
 	// deadlock it is the group that gives way, and soon.
@@ -26,8 +29,8 @@ const (
 	maxRounds = 4
 )
 
-// groups is the runner of queued mode. It commits one group at a time, since two
-// that touched the same rows would nearly always deadlock.
+// groups is the runner of queued mode. It runs one group's statements at a time,
+// since two that touched the same rows would nearly always deadlock.
 //
 // No message is failed on the evidence of a group. One that is suspected leaves it
 // and tries again in a transaction of its own.
@@ -35,8 +38,10 @@ type groups struct {
 	core    *sqlstore.Store
 	waiting *inbox.Coalescer[*member]
 
-	awaitTurn  string
-	turnsUntil time.Time // belongs to the goroutine that flushes
+	awaitTurn string
+
+	writing    sync.Mutex
+	turnsUntil time.Time
 }
 
 type member struct {
@@ -49,7 +54,7 @@ var errAlone = errors.New("the message has to be committed alone")
 
 func newGroups(core *sqlstore.Store, table string) *groups {
 	g := &groups{core: core, awaitTurn: fmt.Sprintf(awaitTurn, table)}
-	g.waiting = inbox.NewCoalescer(1, maxGroup, g.flush)
+	g.waiting = inbox.NewCoalescer(lanes, maxGroup, g.flush)
 	return g
 }
 
@@ -130,16 +135,9 @@ func (g *groups) commit(ctx context.Context, group []*member) []*member {
 	if !open {
 		return nil
 	}
-	t.scope.queued, t.preamble = queued, giveWay
-	if time.Now().Before(g.turnsUntil) {
-		t.preamble = g.awaitTurn + giveWay
-	}
-	if err = t.Commit(ctx); err == nil {
+	if err = g.write(ctx, t, queued); err == nil {
 		answer(fresh, nil)
 		return nil
-	}
-	if sqlstore.Postgres.FaultOf(err) == sqlstore.Contended {
-		g.turnsUntil = time.Now().Add(turnsPeriod)
 	}
 	if i := suspect(fresh, t.applied, err); i >= 0 {
 		fresh[i].result <- errAlone
@@ -147,6 +145,20 @@ func (g *groups) commit(ctx context.Context, group []*member) []*member {
 	}
 	answer(fresh, errAlone)
 	return nil
+}
+
+func (g *groups) write(ctx context.Context, t *transaction, queued []sqlstore.Statement) error {
+	g.writing.Lock()
+	defer g.writing.Unlock()
+	t.scope.queued, t.preamble = queued, giveWay
+	if time.Now().Before(g.turnsUntil) {
+		t.preamble = g.awaitTurn + giveWay
+	}
+	err := t.Commit(ctx)
+	if sqlstore.Postgres.FaultOf(err) == sqlstore.Contended {
+		g.turnsUntil = time.Now().Add(turnsPeriod)
+	}
+	return err
 }
 
 // suspect returns the place of the member whose statement failed, or -1 if the

@@ -40,9 +40,6 @@ type Opening struct {
 // same message before the answer is "busy". It is the least that MariaDB takes.
 const rivalWait = time.Second
 
-// sweepSize is how many rows one clean-up statement deletes at most.
-const sweepSize = 1000
-
 // statements writes the SQL for one table. Only hashes, numbers and the checked
 // table name are ever written into it.
 type statements struct {
@@ -209,14 +206,3 @@ func (s *statements) release(owner inbox.Owner, records []inbox.Record) Statemen
 	return s.whereClaimed("delete from "+s.table, owner, records)
 }
 
-func (s *statements) sweep() Statement {
-	oldest := fmt.Sprintf("from %s where expires_at < %s order by expires_at limit %d", s.table, s.after(0), sweepSize)
-	switch s.dialect {
-	case Postgres:
-		return Statement{SQL: fmt.Sprintf("delete from %s where ctid = any(array(select ctid %s for update skip locked)) and expires_at < now()", s.table, oldest)}
-	case MySQL:
-		return Statement{SQL: "delete " + oldest}
-	default:
-		return Statement{SQL: fmt.Sprintf("delete from %s where id in (select id %s)", s.table, oldest)}
-	}
-}

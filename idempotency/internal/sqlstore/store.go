@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/settle/settle/idempotency"
 	"github.com/settle/settle/idempotency/internal/inbox"
@@ -94,23 +93,3 @@ func (s *Store) probe(ctx context.Context) error {
 	return err
 }
 
-// sweep deletes expired rows a few at a time. While there are more it rests three
-// times as long as it worked, so a busy database is asked for less.
-func (s *Store) sweep(ctx context.Context) {
-	for pause := min(s.config.SweepInterval, time.Second); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
-		start := time.Now()
-		deleted, err := s.exec(ctx, s.sql.sweep())
-		if err != nil && ctx.Err() == nil {
-			s.config.Logger.WarnContext(ctx, "could not delete expired idempotency records", "table", s.config.Table, "error", err)
-		}
-		pause = s.config.SweepInterval
-		if deleted == sweepSize {
-			pause = 3 * time.Since(start)
-		}
-	}
-}
