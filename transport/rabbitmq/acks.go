@@ -138,6 +138,15 @@ func (a *acks) withdraw(s *slot, settle func(tag uint64) error) error {
 	return settle(s.tag)
 }
 
+// abandon forgets the slots, of which none will be completed, and counts them.
+func (a *acks) abandon() int {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	n := len(a.held)
+	a.held = nil
+	return n
+}
+
 // pause holds back acks, and so the broker's credit, until resume.
 func (a *acks) pause() {
 	a.mu.Lock()

@@ -56,7 +56,7 @@ func TestCopiesKeepPropertiesWithoutActingOnThem(t *testing.T) {
 	letter := browse(t, q, -1)[0]
 	if diff := cmp.Diff(map[string]string{
 		"expiration": "3600000", "user-id": "guest", "reply-to": "replies", "app-id": "shop", "priority": "3",
-		"content-encoding": "gzip", "timestamp": "2023-11-14T22:13:20Z",
+		"content-encoding": "gzip", "timestamp": "1700000000",
 	}, letter.Properties); diff != "" {
 		t.Error(diff)
 	}

@@ -58,7 +58,7 @@ func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (d
 		if _, err := (provisioner{session: s}).ensure(queue, false); err != nil {
 			return nil, err
 		}
-		q := &deadLetters{transport: t, topology: o, name: queue.name, args: s.arguments(queue), starting: make(turn, 1), readers: make(map[*reader]*reading)}
+		q := t.view(o, queue.name, s.arguments(queue))
 		if limit, bites := q.args.deliveryLimit(s.conn.major()); bites {
 			q.wornAt = max(limit/2, 1)
 			if limit < 1 {
@@ -70,8 +70,13 @@ func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (d
 	if err != nil {
 		return nil, wrap(err)
 	}
-	q.life, q.end = context.WithCancel(context.Background())
 	return q, nil
+}
+
+func (t *Transport) view(o *topology, queue string, args arguments) *deadLetters {
+	q := &deadLetters{transport: t, topology: o, name: queue, args: args, starting: make(turn, 1), readers: make(map[*reader]*reading)}
+	q.life, q.end = context.WithCancel(context.Background())
+	return q
 }
 
 // HeaderTypes lists the client's own types that a header may hold, for import.

@@ -67,7 +67,7 @@ func (e *envelope) header(key string) (name string, ok bool) {
 }
 
 func (e *envelope) message() handler.Message {
-	m := handler.Message{ID: e.MessageId, Type: e.Type, CorrelationID: e.CorrelationId, ContentType: e.ContentType, Body: e.Body, EnqueuedAt: e.Timestamp}
+	m := handler.Message{ID: e.MessageId, Type: e.Type, CorrelationID: e.CorrelationId, ContentType: e.ContentType, Body: e.Body, EnqueuedAt: plausible(e.Timestamp)}
 	for key, field := range e.Headers {
 		if name, ok := e.header(key); ok {
 			if m.Headers == nil {
@@ -86,6 +86,18 @@ func (e *envelope) message() handler.Message {
 	}
 	m.Origin = from.origin()
 	return m
+}
+
+// plausible reads a timestamp that its producer may have given in milliseconds.
+func plausible(t time.Time) time.Time {
+	const year5000 = 100_000_000_000
+	switch seconds := t.Unix(); {
+	case seconds <= 0 || seconds >= 1000*year5000:
+		return time.Time{}
+	case seconds >= year5000:
+		return time.UnixMilli(seconds)
+	}
+	return t
 }
 
 func (r route) origin() handler.Origin {

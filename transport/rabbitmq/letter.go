@@ -28,7 +28,7 @@ const (
 
 // letter reads a dead letter, whoever made it.
 func (o *topology) letter(ref string, e envelope) *deadletter.Letter {
-	_, e.ownDeath = e.Headers[stamp.Reason]
+	e.ownDeath = e.Headers[stamp.Reason] != nil || o.isRetryQueue(e.lastDeath().Queue)
 	l := deadletter.Parse(ref, e.message())
 	l.Properties = e.properties()
 	if l.Record.Reason != "" {
@@ -41,7 +41,7 @@ func (o *topology) letter(ref string, e envelope) *deadletter.Letter {
 	if !readFramework(l, &queue) {
 		death := o.fatalDeath(parseDeaths(e.Headers[headerDeath]))
 		l.Record.Reason, l.Record.Error = death.describe()
-		l.Record.DeadAt, queue = death.Time, death.Queue
+		l.Record.DeadAt, queue = plausible(death.Time), death.Queue
 	}
 	l.Record.Source, l.Record.Group = o.source.Name, o.source.Group
 	if l.Foreign = queue != "" && queue != o.Queue && !o.isRetryQueue(queue); l.Foreign {
@@ -108,7 +108,7 @@ func (e *envelope) properties() map[string]string {
 		properties[propertyPriority] = strconv.Itoa(int(e.Priority))
 	}
 	if !e.Timestamp.IsZero() {
-		properties[propertyTimestamp] = e.Timestamp.UTC().Format(time.RFC3339)
+		properties[propertyTimestamp] = strconv.FormatInt(e.Timestamp.Unix(), 10)
 	}
 	maps.DeleteFunc(properties, func(_, value string) bool { return value == "" })
 	return properties
@@ -134,7 +134,9 @@ func (o *topology) redriven(l *deadletter.Letter) (publication, error) {
 	if priority, err := strconv.ParseUint(l.Properties[propertyPriority], 10, 8); err == nil {
 		e.Priority = uint8(priority)
 	}
-	e.Timestamp, _ = time.Parse(time.RFC3339, l.Properties[propertyTimestamp])
+	if seconds, err := strconv.ParseInt(l.Properties[propertyTimestamp], 10, 64); err == nil {
+		e.Timestamp = time.Unix(seconds, 0)
+	}
 
 	p := e.carry(0)
 	for key, field := range headers {

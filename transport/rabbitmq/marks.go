@@ -42,6 +42,7 @@ type marks struct {
 	// What the stream held before the next offset. Only recall uses them.
 	known map[string]*transport.Mark
 	next  int64
+	asOf  time.Time // it has all that was stored before this
 }
 
 // A change sets a message's mark, or with nil clears it.
@@ -141,11 +142,11 @@ func (m *marks) storeBeforeClose(ctx context.Context) error {
 // recall gives redelivered messages the marks that were stored before they came.
 func (m *marks) recall(ctx context.Context, receipts []*receipt) error {
 	redelivered := func(c *receipt) bool { return c.delivery.Redelivered }
-	if !slices.ContainsFunc(receipts, redelivered) {
-		return nil
-	}
-	if err := m.catchUp(ctx); err != nil {
-		return err
+	if slices.ContainsFunc(receipts, func(c *receipt) bool { return redelivered(c) && !c.received.Before(m.asOf) }) {
+		m.asOf = time.Now()
+		if err := m.catchUp(ctx); err != nil {
+			return err
+		}
 	}
 	for _, c := range receipts {
 		if !redelivered(c) || len(m.known) == 0 {

@@ -30,7 +30,7 @@ const (
 
 // A reader goes through a queue on a connection of its own. AMQP cannot peek, so it
 // holds every message that it passes, in hands of bounded size that are each a
-// channel, and at the end closes them in order. Only tags stay in memory.
+// channel, and at the end closes them in order.
 type reader struct {
 	transport *Transport
 	queue     string
@@ -45,8 +45,9 @@ type reader struct {
 	taken    int  // from the last hand, and not removed
 	returned bool // the last one taken had been returned to a quorum queue before
 
-	mu    sync.Mutex // for others to read hands; the reader's own goroutine need not take it to read
-	hands []*feed
+	mu     sync.Mutex // lets other goroutines count what it holds
+	hands  []*feed
+	passed int // held by all but the last hand
 }
 
 func (r *reader) hand() *feed { return r.hands[len(r.hands)-1] }
@@ -60,13 +61,13 @@ func (r *reader) due() int {
 }
 
 // held counts the messages that the broker no longer shows as waiting.
-func (r *reader) held() (n int) {
+func (r *reader) held() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, h := range r.hands {
-		n += h.acks.tally(0).held
+	if len(r.hands) == 0 {
+		return 0
 	}
-	return n
+	return r.passed + r.hand().acks.tally(0).held
 }
 
 func (r *reader) addHand(ctx context.Context, most int) error {
@@ -87,6 +88,9 @@ func (r *reader) addHand(ctx context.Context, most int) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if len(r.hands) > 0 {
+		r.passed += r.hand().acks.abandon()
+	}
 	r.hands, r.taken = append(r.hands, h), 0
 	return nil
 }
@@ -214,8 +218,10 @@ func (r *reader) mustGoOn(ctx context.Context) bool {
 func (r *reader) finish(ctx context.Context) {
 	defer context.AfterFunc(ctx, r.conn.cut)()
 	defer r.transport.hangUp(ctx, r.conn)
-	for r.mustGoOn(ctx) && r.addHand(ctx, math.MaxInt) == nil {
-		continue
+	for r.mustGoOn(ctx) {
+		if r.addHand(ctx, math.MaxInt) != nil {
+			break
+		}
 	}
 	r.inbox.discard()
 	if len(r.hands) == 0 {

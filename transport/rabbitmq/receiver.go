@@ -31,6 +31,7 @@ type receiver struct {
 	draining sync.WaitGroup
 	copying  atomic.Int32 // batches that wait for confirms
 	choked   atomic.Bool  // the socket was held unread for long enough to be dropped
+	renewing atomic.Bool  // another link of this process is about to get its messages
 	closing  sync.Once
 }
 
@@ -171,6 +172,7 @@ func (r *receiver) consumerTimeout() time.Duration {
 // drain lets running handlers finish. If ctx ends meanwhile, the worker's own
 // drain takes over, and must not find them cancelled.
 func (r *receiver) drain(ctx context.Context, sink transport.Sink) {
+	r.renewing.Store(true)
 	drained := newBell()
 	r.draining.Go(func() {
 		defer drained.ring()
@@ -219,17 +221,20 @@ func (r *receiver) shutDown(ctx context.Context) error {
 			r.plan.Logger.Warn("marks were not stored, so some attempts may be repeated", "error", err)
 		}
 	}
-	lost := r.lease.Err() != nil
+	lost := r.lease.Err()
 	r.lease.Lose(errors.New("the receiver was closed"))
 	r.tuning.Wait()
 	r.draining.Wait()
 
 	next := r.nextPrefetch(r.choked.Load())
+	if errors.Is(lost, errCancelled) {
+		next = 0
+	}
 	r.history.update(func(h *facts) { h.prefetch = next })
-	r.flushAcks()
+	r.flushAcks(ctx)
 	err := r.channel.Close()
 	r.transport.hangUp(ctx, r.conn)
-	if lost {
+	if lost != nil {
 		return nil
 	}
 	return wrap(err)
@@ -237,12 +242,16 @@ func (r *receiver) shutDown(ctx context.Context) error {
 
 // flushAcks sees the last acks to the queue. A channel with many of them on their
 // way to a quorum queue keeps further ones back, and forgets those when it closes.
-// A new consumer is a request that queues behind them. Cancelling the old one would
-// do too, but hands over a single active consumer ahead of its messages.
-func (r *receiver) flushAcks() {
-	const neverKeptBack = 32
+func (r *receiver) flushAcks(ctx context.Context) {
+	const neverKeptBack, pause = 32, 250 * time.Millisecond
 	r.acks.resume()
-	if r.acks.tally(0).frames >= neverKeptBack && !r.history.load().args.classic() {
+	switch {
+	case r.acks.tally(0).frames < neverKeptBack, r.history.load().args.classic():
+	case r.renewing.Load(): // one more returned message than the next link takes could upset the order
+		sleep(ctx, pause)
+	default:
+		// A new consumer is a request that queues behind them. Cancelling the old one
+		// would do too, but hands over a single active consumer ahead of its messages.
 		_ = r.subscribe(1, nil) // it fails only if the channel or the queue is gone
 	}
 }

@@ -13,7 +13,8 @@ type socket struct {
 	net.Conn
 
 	gate    atomic.Pointer[chan struct{}] // set while reading is held; closed to go on
-	silence atomic.Int64                  // how long the client last allowed a read to take
+	closed  atomic.Bool
+	silence atomic.Int64 // how long the client last allowed a read to take
 
 	writing sync.Mutex
 	corks   int
@@ -23,7 +24,7 @@ type socket struct {
 const corkSize = 64 << 10
 
 func (s *socket) Read(p []byte) (int, error) {
-	if gate := s.gate.Load(); gate != nil {
+	if gate := s.gate.Load(); gate != nil && !s.closed.Load() {
 		<-*gate
 		// The broker's heartbeats were waiting behind the gate too.
 		if d := time.Duration(s.silence.Load()); d > 0 {
@@ -93,6 +94,7 @@ func (s *socket) flush() error {
 }
 
 func (s *socket) Close() error {
+	s.closed.Store(true)
 	defer s.resumeReads()
 	return s.Conn.Close()
 }

@@ -41,6 +41,7 @@ type Transport struct {
 var (
 	_ transport.Transport     = (*Transport)(nil)
 	_ transport.Administrator = (*Transport)(nil)
+	_ transport.Peeker        = (*Transport)(nil)
 )
 
 // closeTimeout bounds the goodbye to a broker when no context does.
