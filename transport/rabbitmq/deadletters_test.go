@@ -247,3 +247,20 @@ func (b *broker) drain(queue string) (list []string) {
 	})
 	return list
 }
+
+func TestPeekRefusesWhereItWouldDoHarm(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 3})
+	b.publish("", b.name, numbered(1, nil)...)
+	tr := connect(t, rabbitmq.Config{URL: b.url})
+	peek := func() (err error) {
+		for _, err = range tr.Peek(t.Context(), b.source()) {
+			break
+		}
+		return err
+	}
+	wantError(t, peek(), errors.ErrUnsupported, "delivery limit")
+	openLink(t, tr, b.source(), plan())
+	wantError(t, peek(), errors.ErrUnsupported, "consumers")
+}
