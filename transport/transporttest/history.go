@@ -70,7 +70,7 @@ func (h *history) describeCalls() string {
 		if c.end.IsZero() {
 			b.WriteString("still running\n")
 		} else {
-			fmt.Fprintf(&b, "%.100v\n", c.err)
+			fmt.Fprintf(&b, "%.100q\n", fmt.Sprint(c.err))
 		}
 	}
 	return b.String()

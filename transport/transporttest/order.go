@@ -65,6 +65,26 @@ func keyOrderHoldsThroughRetries(s *suite) {
 	s.wantKeyOrder()
 }
 
+func keyOrderHoldsAcrossWorkers(s *suite) {
+	s.need(s.OrderAcrossWorkers, "OrderAcrossWorkers")
+	s.setup()
+	c := plain()
+	c.Concurrency, c.Window = 2, 4 // so that followers are left on the broker for the other worker
+	finish := make(gate)
+	for range 2 {
+		s.start(c, func(ctx context.Context, _ *handler.Message) error { return finish.wait(ctx) })
+	}
+	ids := s.publish(numbered("m", 20, 1)...)
+	s.awaitCalls(ids[0], 1)
+	time.Sleep(2 * linger)
+	for _, id := range ids[1:] {
+		s.wantAttempts(id)
+	}
+	close(finish)
+	s.awaitHandled(ids...)
+	s.wantFirstSuccessesInOrder()
+}
+
 func rollingRestartResumesEverything(s *suite) {
 	const rounds, perRound = 4, 36
 	s.setup()

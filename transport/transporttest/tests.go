@@ -39,6 +39,7 @@ func tests() []test {
 		{"WaitingMessageHoldsNoSlot", waitingMessageHoldsNoSlot},
 		{"KeyWaitsForSettlementWhileOthersOverlap", keyWaitsForSettlement},
 		{"KeyOrderHoldsThroughRetries", keyOrderHoldsThroughRetries},
+		{"KeyOrderHoldsAcrossWorkers", keyOrderHoldsAcrossWorkers},
 		{"BatchesKeepOrderAndIsolateFailures", batchesKeepOrder},
 		{"DuplicateRunsOnceAndFailureRunsAgain", duplicateRunsOnce},
 		{"ConflictIsDeadLettered", conflictIsDeadLettered},
