@@ -1,8 +1,9 @@
 package deadletter
 
 import (
-	"regexp"
+	"bytes"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/settle/settle/handler"
@@ -30,19 +31,14 @@ type Filter struct {
 // A sieve is a filter in use.
 type sieve struct {
 	Filter
-	text *regexp.Regexp
-	ids  map[string]bool
+	ids map[string]bool
 	// refs holds those not yet met.
 	refs map[string]bool
 }
 
 func newSieve(f Filter) *sieve {
-	s := &sieve{Filter: f, ids: setOf(f.IDs), refs: setOf(f.Refs)}
-	if f.Text != "" {
-		// The conversion replaces invalid UTF-8, which a pattern may not hold.
-		s.text = regexp.MustCompile("(?i)" + regexp.QuoteMeta(string([]rune(f.Text))))
-	}
-	return s
+	f.Text = strings.ToLower(f.Text)
+	return &sieve{Filter: f, ids: setOf(f.IDs), refs: setOf(f.Refs)}
 }
 
 func setOf(list []string) map[string]bool {
@@ -72,7 +68,7 @@ func (s *sieve) match(l *Letter) bool {
 		s.matchTime(l.Record.DeadAt) &&
 		s.matchHeaders(l.Message.Headers) &&
 		(len(s.Causes) == 0 || slices.Contains(s.Causes, l.Cause().ID)) &&
-		(s.text == nil || s.matchText(l))
+		(s.Text == "" || s.matchText(l))
 }
 
 func (s *sieve) matchTime(t time.Time) bool {
@@ -95,9 +91,10 @@ func (s *sieve) matchHeaders(headers handler.Headers) bool {
 
 func (s *sieve) matchText(l *Letter) bool {
 	m, r := &l.Message, &l.Record
-	return slices.ContainsFunc([]string{m.ID, m.Type, m.Key, m.CorrelationID, r.Reason, r.Error, r.TraceID, r.Stack}, s.text.MatchString) ||
-		slices.ContainsFunc(m.Headers, func(h handler.Header) bool { return s.text.MatchString(valueText(h.Value)) }) ||
-		s.text.Match(m.Body)
+	holds := func(field string) bool { return strings.Contains(strings.ToLower(field), s.Text) }
+	return slices.ContainsFunc([]string{m.ID, m.Type, m.Key, m.CorrelationID, r.Reason, r.Error, r.TraceID, r.Stack}, holds) ||
+		slices.ContainsFunc(m.Headers, func(h handler.Header) bool { return holds(valueText(h.Value)) }) ||
+		bytes.Contains(bytes.ToLower(m.Body), []byte(s.Text))
 }
 
 func valueText(v any) string {

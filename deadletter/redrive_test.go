@@ -214,6 +214,21 @@ func TestOtherFailuresDoNotStopARedrive(t *testing.T) {
 	})
 }
 
+// A shortSighted queue counts only as far as it can read.
+type shortSighted struct{ *fake.Queue }
+
+func (q shortSighted) Stats(context.Context) (deadletter.Stats, error) {
+	return deadletter.Stats{Depth: int64(min(q.Depth(), q.Cap)), Partial: true}, nil
+}
+
+func TestDepthThatIsOnlyALowerBoundDoesNotStopARedrive(t *testing.T) {
+	m, q := filled(1000)
+	q.Cap, m.Queue = 100, shortSighted{q}
+	if r, err := m.Redrive(t.Context(), selecting(deadletter.Filter{})); !errors.Is(err, deadletter.ErrPartial) || r.Done != 100 {
+		t.Errorf("got %+v, %v", r, err)
+	}
+}
+
 func TestReplayRemovesOnlyWhatWasHandled(t *testing.T) {
 	m, q := filled(90)
 	r, err := m.Replay(t.Context(), deadletter.RedriveOptions{}, func(_ context.Context, l *deadletter.Letter) error {

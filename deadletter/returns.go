@@ -32,7 +32,9 @@ type returnWatch struct {
 	sent    int
 	// expected is the depth that the queue has if nothing comes back.
 	expected int64
-	next     time.Time
+	// rough is set once a depth was only a lower bound.
+	rough bool
+	next  time.Time
 }
 
 func watchReturns(ctx context.Context, q Queue, trial time.Duration, r *Result) (*returnWatch, error) {
@@ -40,7 +42,7 @@ func watchReturns(ctx context.Context, q Queue, trial time.Duration, r *Result) 
 	if err != nil {
 		return nil, err
 	}
-	return &returnWatch{queue: q, trial: trial, result: r, seed: maphash.MakeSeed(), watched: map[uint64]bool{}, expected: stats.Depth}, nil
+	return &returnWatch{queue: q, trial: trial, result: r, seed: maphash.MakeSeed(), watched: map[uint64]bool{}, expected: stats.Depth, rough: stats.Partial}, nil
 }
 
 // fingerprint is the same for a sent copy and for the letter that it becomes. A
@@ -88,6 +90,7 @@ func (w *returnWatch) check(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("look for letters that came back: %w", err)
 	}
+	w.rough = w.rough || stats.Partial
 	arrived, tried := int(stats.Depth-w.expected), min(w.sent, maxWatched)
 	if !mostly(arrived, tried) {
 		return nil
@@ -95,7 +98,9 @@ func (w *returnWatch) check(ctx context.Context) error {
 	returned, err := w.count(ctx)
 	switch {
 	case errors.Is(err, ErrPartial) || errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil:
-		returned = min(arrived, tried) // the newest letters are out of sight, so the depth decides
+		if !w.rough { // the newest letters are out of sight, so the depth decides
+			returned = min(arrived, tried)
+		}
 	case err != nil:
 		return fmt.Errorf("look for letters that came back: %w", err)
 	}
@@ -112,7 +117,7 @@ func (w *returnWatch) count(ctx context.Context) (returned int, _ error) {
 	defer cancel()
 	for l, err := range w.queue.Browse(ctx) {
 		if err != nil {
-			return 0, err
+			return returned, err
 		}
 		if l.Message.Redrives > 0 && (w.watched[w.fingerprint(l, l.Message.ID)] || w.watched[w.fingerprint(l, "")]) {
 			returned++

@@ -106,8 +106,13 @@ func onKafka(t *testing.T, _ transport.Source) (string, func([]entityJSON) error
 }
 
 func onServiceBus(t *testing.T, source transport.Source) (string, func([]entityJSON) error) {
-	// What a killed process held comes back when its locks run out.
-	subscription := servicebustest.Subscription{Name: source.Group, LockDuration: 10 * time.Second, MaxDeliveryCount: 2000}
+	// What a killed process held comes back when its locks run out. A lock must last
+	// as long as it takes to pass the letters that stay.
+	lock := 10 * time.Second
+	if fullSize() {
+		lock = time.Minute
+	}
+	subscription := servicebustest.Subscription{Name: source.Group, LockDuration: lock, MaxDeliveryCount: 2000}
 	server, err := servicebustest.Start(servicebustest.Config{
 		Topics: []servicebustest.Topic{{Name: source.Name, Subscriptions: []servicebustest.Subscription{subscription}}},
 	})
@@ -116,6 +121,8 @@ func onServiceBus(t *testing.T, source transport.Source) (string, func([]entityJ
 	}
 	return server.ConnectionString(), func([]entityJSON) error { server.Close(); return nil }
 }
+
+func fullSize() bool { return os.Getenv("SETTLE_TEST_FULL") != "" }
 
 // A ledger is a mended handler that counts its runs, by type and id.
 type ledger struct {
@@ -163,7 +170,7 @@ func (s site) finish(g groupJSON) {
 
 func TestKilledAndConcurrentRedrivesLoseNothing(t *testing.T) {
 	each := 300
-	if os.Getenv("SETTLE_TEST_FULL") != "" {
+	if fullSize() {
 		each = 13_334
 	}
 	onEachBroker(t, func(t *testing.T, s site) {
@@ -207,7 +214,7 @@ func TestKilledAndConcurrentRedrivesLoseNothing(t *testing.T) {
 		_, negatives := mended.count("Negative")
 		t.Logf("duplicates among %d: %d after the kill, %d from two operators", each, cards-each, negatives-each)
 		coupons, _ := mended.count("Coupon")
-		if left := s.groups(); coupons > 0 || len(left) != 1 || left[0] != coupon {
+		if left := s.groups(); coupons > 0 || len(left) != 1 || left[0].Cause != coupon.Cause || left[0].Count != each {
 			t.Errorf("%d of the third group ran, and what is left is %+v", coupons, left)
 		}
 	})

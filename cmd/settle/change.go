@@ -52,16 +52,14 @@ func (a *app) apply(ctx context.Context, m *deadletter.Manager, c *change, do fu
 		bar := a.bar(cmp.Or(int64(o.Limit), total))
 		defer bar.clear()
 		o.Progress = func(r deadletter.Result) {
-			switch {
-			case o.DryRun && o.Limit == 0:
-				bar.show(r.Scanned, r.Done, "found")
-			case o.DryRun:
-				bar.show(r.Done, r.Done, "found")
-			case o.Limit == 0:
-				bar.show(r.Scanned, r.Done, c.did)
-			default:
-				bar.show(r.Done, r.Done, c.did)
+			position, label := r.Done, c.did
+			if o.Limit == 0 {
+				position = r.Scanned
 			}
+			if o.DryRun {
+				label = "found"
+			}
+			bar.show(position, r.Done, label)
 		}
 		return do()
 	}
@@ -156,7 +154,12 @@ func (a *app) report(c *change, r deadletter.Result, err error) error {
 func redriveFlags(cmd *cobra.Command, o *deadletter.RedriveOptions) {
 	flags := cmd.Flags()
 	flags.BoolVar(&o.OutOfOrder, "out-of-order", false, "send letters that have a key, although later ones with that key may have run")
-	flags.IntVar(&o.MaxRedrives, "max-redrives", 3, "skip letters already redriven `n` times; -1 for no limit")
+	flags.Func("max-redrives", "skip letters already redriven `n` times (default 3)", func(s string) (err error) {
+		if o.MaxRedrives, err = strconv.Atoi(s); err != nil || o.MaxRedrives < 1 {
+			return errors.New("give a positive number")
+		}
+		return nil
+	})
 	flags.Func("trial", "how long to wait after the first 20 letters, to see if they fail again (`duration`, default 500ms)", parseDuration(&o.Trial))
 	flags.BoolVar(&o.KeepGoing, "keep-going", false, "go on even if the messages keep failing")
 	cmd.MarkFlagsMutuallyExclusive("trial", "keep-going")
@@ -235,7 +238,9 @@ func (a *app) discardCommand() *cobra.Command {
 		Use: "discard CONSUMER", Short: "Write dead letters to a journal, and remove them",
 		Example: `  settle dlq discard orders --reason ValidationFailed --why "test orders"`,
 	}
-	return a.removal(cmd, "Discard", "discarded", (*deadletter.Manager).Discard)
+	return a.removal(cmd, "Discard", "discarded", func(ctx context.Context, m *deadletter.Manager, o deadletter.DiscardOptions) (deadletter.Result, error) {
+		return m.Discard(ctx, o)
+	})
 }
 
 func (a *app) purgeCommand() *cobra.Command {
@@ -246,12 +251,12 @@ func (a *app) purgeCommand() *cobra.Command {
 	}
 	cmd.Flags().Func("older-than", "the `duration` since a letter died, such as 30d (required)", parseDuration(&age))
 	cmd.MarkFlagsOneRequired("older-than")
-	return a.removal(cmd, "Purge", "purged", func(m *deadletter.Manager, ctx context.Context, o deadletter.DiscardOptions) (deadletter.Result, error) { //nolint:revive // the shape of a method expression
+	return a.removal(cmd, "Purge", "purged", func(ctx context.Context, m *deadletter.Manager, o deadletter.DiscardOptions) (deadletter.Result, error) {
 		return m.Purge(ctx, age, o)
 	})
 }
 
-func (a *app) removal(cmd *cobra.Command, ask, did string, remove func(*deadletter.Manager, context.Context, deadletter.DiscardOptions) (deadletter.Result, error)) *cobra.Command {
+func (a *app) removal(cmd *cobra.Command, ask, did string, remove func(context.Context, *deadletter.Manager, deadletter.DiscardOptions) (deadletter.Result, error)) *cobra.Command {
 	var o deadletter.DiscardOptions
 	c := newChange(cmd, ask, did, &o.Options)
 	cmd.Flags().StringVar(&o.Why, "why", "", "the `reason`, for the journal (required)")
@@ -261,7 +266,7 @@ func (a *app) removal(cmd *cobra.Command, ask, did string, remove func(*deadlett
 	return a.forQueue(cmd, func(ctx context.Context, m *deadletter.Manager, _ []string) error {
 		c.journal = m.NewJournal(*dir)
 		o.Journal, o.By = c.journal, cmp.Or(o.By, operator())
-		err := a.apply(ctx, m, c, func() (deadletter.Result, error) { return remove(m, ctx, o) })
+		err := a.apply(ctx, m, c, func() (deadletter.Result, error) { return remove(ctx, m, o) })
 		return errors.Join(err, c.journal.Close())
 	})
 }

@@ -104,13 +104,13 @@ func (b browser) photograph(name string) {
 
 func TestOperatorsMainFlowsInABrowser(t *testing.T) {
 	b := newBrowser(t)
-	orders, emails := incident(1500), &fake.Queue{}
+	orders, emails := incident(1500), &fake.Queue{Name: "emails.dlq"}
 	emails.Add(&deadletter.Letter{
 		Message: handler.Message{ID: hostile, Type: hostile, Key: hostile, Body: []byte(markup), Headers: handler.Headers{{Key: hostile, Value: hostile}}},
 		Record:  deadletter.Record{Reason: hostile, Error: hostile, Stack: hostile, Chain: []string{hostile}, TraceID: hostile},
 	})
 	queues := map[string]*fake.Queue{
-		"orders/billing": orders, "emails": emails, "orders/shipping": {},
+		"orders/billing": orders, "emails": emails, "orders/shipping": {Name: "orders.shipping.dlq"},
 		"refunds": {Down: errors.New("dial tcp 127.0.0.1:5672: connect: connection refused")},
 	}
 	config := configFor(t, nil)
@@ -155,7 +155,7 @@ func TestOperatorsMainFlowsInABrowser(t *testing.T) {
 	}
 	b.see("#overview", "Recent runs")
 	b.photograph("overview-dark")
-	b.follow(click("#consumer-0"))
+	b.do(chromedp.Navigate(home + "queue?" + billing))
 	b.photograph("queue-dark")
 }
 

@@ -61,7 +61,7 @@ func incident(n int) *fake.Queue {
 		}})
 	}
 	slices.SortFunc(letters, func(a, b *deadletter.Letter) int { return a.Record.DeadAt.Compare(b.Record.DeadAt) })
-	q := &fake.Queue{}
+	q := &fake.Queue{Name: "orders.billing.dlq"}
 	q.Add(letters...)
 	return q
 }

@@ -18,6 +18,8 @@ const PageSize = 50
 type Queue struct {
 	// OnSend and OnRemove run before the call that they are named for, and can fail it.
 	OnSend, OnRemove func(context.Context, []*deadletter.Letter) error
+	// Name is what Stats calls it.
+	Name string
 	// Down is returned by Stats, Browse and Claim.
 	Down error
 	// Cap ends Browse and Claim with ErrPartial after this many letters.
@@ -59,7 +61,7 @@ func (q *Queue) Sent() []*deadletter.Letter {
 func (q *Queue) Stats(context.Context) (deadletter.Stats, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	stats := deadletter.Stats{Name: "orders.dlq", Depth: int64(q.depth)}
+	stats := deadletter.Stats{Name: q.Name, Depth: int64(q.depth)}
 	if i := slices.IndexFunc(q.letters, present); i >= 0 {
 		stats.Oldest = q.letters[i].Record.DeadAt
 	}
