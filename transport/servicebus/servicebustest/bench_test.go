@@ -12,7 +12,7 @@ import (
 func BenchmarkMessage(b *testing.B) {
 	const inFlight = 256
 	r := startQueue(b, sbt.Queue{})
-	p := r.dial(attach(attach(opening(r.token(), 0, 1<<30), 0, true, "q"), 1, false, "q"))
+	p := r.dial(attach(attach(opening(r.token(), wire.MaxFrameSize, 0, 1<<30), 0, true, "q"), 1, false, "q"))
 	m := wire.Message{
 		Properties:  wire.List(wire.String("an-id-of-a-usual-length"), nil, nil, wire.String("OrderPlaced")),
 		Application: wire.Map(wire.String("tenant"), wire.String("acme"), wire.String("priority"), wire.Int(7)),

@@ -162,7 +162,7 @@ func (s *Server) serveWebSocket(k *socket, w http.ResponseWriter, r *http.Reques
 	if err != nil {
 		return // Accept has answered
 	}
-	defer ws.CloseNow()
+	defer func() { _ = ws.CloseNow() }()
 	s.serveAMQP(k, websocket.NetConn(k.ctx, ws, websocket.MessageBinary))
 }
 

@@ -85,7 +85,7 @@ func (r *request) outcome() (broker.Outcome, error) {
 		return broker.Complete, nil
 	case "abandoned":
 		return broker.Abandon, nil
-	case "defered": //nolint:misspell // the service spells it so
+	case "defered": // the service spells it so
 		return broker.Defer, nil
 	case "suspended":
 		return broker.DeadLetter, nil

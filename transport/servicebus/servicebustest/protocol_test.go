@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/policy"
+	sb "github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 	"github.com/Azure/go-amqp"
 
 	sbt "github.com/settle/settle/transport/servicebus/servicebustest"
@@ -23,15 +24,14 @@ func (r *rig) token() string {
 	return must(r.Credential(sbt.Manage).GetToken(r.ctx, policy.TokenRequestOptions{}))(r).Token
 }
 
-func (r *rig) rawSession(options amqp.ConnOptions) *amqp.Session {
-	options.SASLType = amqp.SASLTypeAnonymous()
-	conn := must(amqp.Dial(r.ctx, "amqp://"+r.Addr(), &options))(r)
+func (r *rig) rawSession() *amqp.Session {
+	conn := must(amqp.Dial(r.ctx, "amqp://"+r.Addr(), &amqp.ConnOptions{SASLType: amqp.SASLTypeAnonymous()}))(r)
 	r.t.Cleanup(func() { conn.Close() })
 	return must(conn.NewSession(r.ctx, nil))(r)
 }
 
-func (r *rig) authorized(options amqp.ConnOptions) *amqp.Session {
-	s := r.rawSession(options)
+func (r *rig) authorized() *amqp.Session {
+	s := r.rawSession()
 	equal[any](r, "put-token", r.request(s, "$cbs", "put-token", r.token())["status-code"], int32(200))
 	return s
 }
@@ -43,17 +43,17 @@ func (r *rig) request(s *amqp.Session, node, operation string, body any) map[str
 }
 
 func (r *rig) rawNext(path string) *amqp.Message {
-	return must(must(r.authorized(amqp.ConnOptions{}).NewReceiver(r.ctx, path, nil))(r).Receive(r.ctx, nil))(r)
+	return must(must(r.authorized().NewReceiver(r.ctx, path, nil))(r).Receive(r.ctx, nil))(r)
 }
 
 func TestALinkNeedsAToken(t *testing.T) {
 	r := startQueue(t, sbt.Queue{})
-	r.refused(errOf(r.rawSession(amqp.ConnOptions{}).NewSender(r.ctx, "q", nil)), "amqp:unauthorized-access")
+	r.refused(errOf(r.rawSession().NewSender(r.ctx, "q", nil)), "amqp:unauthorized-access")
 }
 
 func TestWhatIsNotModelledIsRefused(t *testing.T) {
 	r := startQueue(t, sbt.Queue{})
-	s := r.authorized(amqp.ConnOptions{})
+	s := r.authorized()
 	equal[any](r, "status", r.request(s, "q/$management", "com.microsoft:batch-delete-messages", "")["statusCode"], int32(501))
 	r.refused(errOf(s.NewReceiver(r.ctx, "q", &amqp.ReceiverOptions{Filters: []amqp.LinkFilter{amqp.NewSelectorFilter("a = 1")}})), "amqp:not-implemented")
 	r.refused(must(s.NewSender(r.ctx, "q", nil))(r).Send(r.ctx, &amqp.Message{Format: 7, Value: ""}, nil), "amqp:not-implemented")
@@ -61,19 +61,32 @@ func TestWhatIsNotModelledIsRefused(t *testing.T) {
 
 func TestWaitingForASessionTimesOut(t *testing.T) {
 	r := startQueue(t, sbt.Queue{Sessions: true})
-	r.refused(errOf(r.authorized(amqp.ConnOptions{}).NewReceiver(r.ctx, "q", &amqp.ReceiverOptions{
+	r.refused(errOf(r.authorized().NewReceiver(r.ctx, "q", &amqp.ReceiverOptions{
 		Filters:    []amqp.LinkFilter{amqp.NewLinkFilter("com.microsoft:session-filter", 0x137000000C, nil)},
 		Properties: map[string]any{"com.microsoft:timeout": uint32(10)},
 	})), "com.microsoft:timeout")
 }
 
+func TestAMessageIsSplitToTheClientsFrameSize(t *testing.T) {
+	r := startQueue(t, sbt.Queue{})
+	r.send("q", &sb.Message{Body: make([]byte, 2000)})
+	p := r.dial(flow(attach(opening(r.token(), 512, 0, 100), 0, true, "q"), 100))
+	for frames, more := 0, true; more; frames++ {
+		_, f := p.read(wire.Transfer)
+		if more = f.Fields[5].Bool(); len(f.Payload) > 512 || !more && frames < 4 {
+			t.Fatalf("frame %d has %d bytes, more = %v", frames, len(f.Payload), more)
+		}
+	}
+}
+
 func TestADrainSendsWhatIsReadyAndSpendsTheRest(t *testing.T) {
 	r := startQueue(t, sbt.Queue{})
-	r.send("q", message(strings.Repeat("a", 100)))
-	receiver := must(r.authorized(amqp.ConnOptions{MaxFrameSize: 512}).NewReceiver(r.ctx, "q", &amqp.ReceiverOptions{Credit: -1}))(r)
-	r.ok(receiver.IssueCredit(5))
-	must(receiver.Receive(r.ctx, nil))(r)
-	r.ok(receiver.DrainCredit(r.ctx, nil))
+	r.send("q", message("a"))
+	p := r.dial(wire.AppendFrame(attach(opening(r.token(), 512, 0, 100), 0, true, "q"), 0, wire.Flow, nil,
+		wire.Uint(0), wire.Uint(100), wire.Uint(1), wire.Uint(100), wire.Uint(0), wire.Uint(0), wire.Uint(5), nil, wire.Bool(true)))
+	p.read(wire.Transfer)
+	_, f := p.read(wire.Flow)
+	equal(r, "delivery count and credit", []uint32{f.Fields[5].Uint(), f.Fields[6].Uint()}, []uint32{5, 0})
 	r.send("q", message("b"))
 	r.wantCounts("q", sbt.Counts{Active: 2, Locked: 1})
 }
@@ -86,9 +99,9 @@ type peer struct {
 }
 
 // opening takes a connection as far as an authorized session, without waiting for answers.
-func opening(token string, idleMillis, window uint32) []byte {
+func opening(token string, frameSize, idleMillis, window uint32) []byte {
 	b := wire.AppendFrame([]byte(wire.SASLHeader), 0, wire.SASLInit, nil, wire.Symbol("ANONYMOUS"))
-	b = wire.AppendFrame(append(b, wire.AMQPHeader...), 0, wire.Open, nil, wire.String("peer"), nil, nil, nil, wire.Uint(idleMillis))
+	b = wire.AppendFrame(append(b, wire.AMQPHeader...), 0, wire.Open, nil, wire.String("peer"), nil, wire.Uint(frameSize), nil, wire.Uint(idleMillis))
 	b = wire.AppendFrame(b, 0, wire.Begin, nil, nil, wire.Uint(0), wire.Uint(window), wire.Uint(100))
 	b = attach(attach(b, 10, true, "$cbs"), 11, false, "$cbs")
 	put := wire.Message{Application: wire.Map(wire.String("operation"), wire.String("put-token")), Body: wire.Describe(wire.SectionValue, wire.String(token))}
@@ -135,7 +148,7 @@ func (p *peer) read(last wire.Descriptor) (counts map[wire.Descriptor]int, f wir
 func TestTransfersWaitForTheClientsWindowAndSettleByRange(t *testing.T) {
 	r := startQueue(t, sbt.Queue{})
 	r.send("q", message("a"), message("b"), message("c"))
-	p := r.dial(flow(attach(opening(r.token(), 0, 1), 0, true, "q"), 1))
+	p := r.dial(flow(attach(opening(r.token(), 512, 0, 1), 0, true, "q"), 1))
 	p.read(wire.Transfer)
 	must(p.conn.Write(wire.AppendFrame(nil, 1, wire.Begin, nil, nil, wire.Uint(0), wire.Uint(1), wire.Uint(1))))(r)
 	before, _ := p.read(wire.Begin)
@@ -150,7 +163,7 @@ func TestTransfersWaitForTheClientsWindowAndSettleByRange(t *testing.T) {
 
 func TestAnIdleConnectionGetsHeartbeats(t *testing.T) {
 	r := start(t, sbt.Config{})
-	p := r.dial(opening(r.token(), 20, 1))
+	p := r.dial(opening(r.token(), 512, 20, 1))
 	for range 3 {
 		p.read(0)
 	}
@@ -159,7 +172,7 @@ func TestAnIdleConnectionGetsHeartbeats(t *testing.T) {
 func TestABadFrameClosesOnlyItsConnection(t *testing.T) {
 	r := startQueue(t, sbt.Queue{})
 	for _, bad := range []string{"\xff\xff\xff\xff\x02\x00\x00\x00", "\x00\x00\x00\x09\x02\x00\x00\x00\xd0", string(wire.AppendFrame(nil, 9, wire.Flow, nil))} {
-		_, f := r.dial(append(opening(r.token(), 0, 1), bad...)).read(wire.Close)
+		_, f := r.dial(append(opening(r.token(), 512, 0, 1), bad...)).read(wire.Close)
 		equal(r, "condition", f.Fields[0].Fields()[0].Text(), "amqp:connection:framing-error")
 	}
 	r.send("q", message("a"))
@@ -183,7 +196,7 @@ func FuzzConnection(f *testing.F) {
 		}
 	}
 	r := start(f, sbt.Config{Queues: []sbt.Queue{{Name: "q", MaxSize: 1 << 20}, {Name: "s", Sessions: true}}})
-	first := string(opening(r.token(), 0, 100))
+	first := string(opening(r.token(), 512, 0, 100))
 	f.Fuzz(func(t *testing.T, frames []byte) {
 		p := (&rig{Server: r.Server, t: t}).dial([]byte(first))
 		_, _ = p.conn.Write(frames) // the server may hang up first

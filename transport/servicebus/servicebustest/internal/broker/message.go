@@ -27,8 +27,10 @@ const (
 
 	scheduledTimeKey = "x-opt-scheduled-enqueue-time"
 	partitionKey     = "x-opt-partition-key"
+)
 
-	// ReasonKey and DescriptionKey name the properties that say why a message is a dead letter.
+// The application properties that say why a message is a dead letter.
+const (
 	ReasonKey      = "DeadLetterReason"
 	DescriptionKey = "DeadLetterErrorDescription"
 )
