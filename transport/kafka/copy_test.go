@@ -106,6 +106,25 @@ func TestWaitingRetryHoldsUpNeitherTheSourceNorShorterTiers(t *testing.T) {
 	same(t, "next delivery", l.take(1)[0].Message.Origin, handler.Origin{Entity: source.Name, Offset: 2})
 }
 
+func TestBacklogOfWaitingRetriesDoesNotStopTheSource(t *testing.T) {
+	t.Parallel()
+	c := fakeCluster(t)
+	source := c.source(t, 1)
+	const partitions = 40 // together more than is ever read ahead
+	c.create(t, source.Name+".retry.10m", partitions)
+	due := headers(stamp.Version, "1", stamp.Due, time.Now().Add(time.Hour).Format(time.RFC3339))
+	for p := range int32(partitions) {
+		c.produce(t, source.Name+".retry.10m", &kgo.Record{Partition: p, Value: make([]byte, 900_000), Headers: due})
+	}
+	var fetched meter
+	l := receive(t, c.connect(t, withOptions(kgo.WithHooks(&fetched))), source, withRetryTopics)
+	testenv.Eventually(t, "the retries to be fetched", func() bool { return fetched.records.Load() >= partitions })
+	for range 2 {
+		c.fill(t, source.Name, 0, 1)
+		same(t, "topic", l.take(1)[0].Message.Origin.Entity, source.Name)
+	}
+}
+
 func TestSharedRetryTopicGivesEachGroupItsOwnCopies(t *testing.T) {
 	t.Parallel()
 	c := fakeCluster(t)

@@ -18,8 +18,9 @@ const (
 	// readAhead is how much is fetched at a time, and how much is kept ready.
 	readAhead = 3 << 20
 	// retryAhead is how much one partition keeps ready that is not due.
-	retryAhead = 1 << 20
+	retryAhead = 512 << 10
 	// maxAhead stops all fetching, when many partitions are paused with records ready.
+	// Those that are not due do not count, or they could stop the source for minutes.
 	maxAhead = 24 << 20
 	// minFetchBytes is the smallest fetch, on the wire.
 	minFetchBytes = 64 << 10
@@ -120,8 +121,10 @@ func (f *fetcher) pace(now time.Time) (hungry bool, review time.Time) {
 		case !e.paused && !e.due.IsZero() && e.size > retryAhead:
 			f.pause(e, retryAhead/2)
 		}
-		total += e.size
-		if !e.paused && e.size > 0 && e.due.IsZero() {
+		if !e.due.IsZero() {
+			continue
+		}
+		if total += e.size; !e.paused && e.size > 0 {
 			flowing += e.size
 			busy++
 		}

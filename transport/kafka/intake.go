@@ -159,7 +159,7 @@ func (in *intake) deliver(room transport.Room, now time.Time) (moved bool, due t
 func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 	p := f.partition
 	if p.approach(f.records[0].Offset, now) {
-		in.nudge()
+		in.committer.nudge()
 	}
 	most := min(slabRecords, room.Messages, len(f.records), in.allowance(p))
 	if most <= 0 {

@@ -20,7 +20,7 @@ type partition struct {
 	// delay is how long a retry topic holds a record, and zero for the source.
 	delay time.Duration
 
-	// lease is nil until the keeper has taken the partition up, and then never changes.
+	// lease is nil until the scout has taken the partition up, and then never changes.
 	lease *transport.Lease
 	tracker
 	held load
@@ -62,13 +62,13 @@ func (p *partition) approach(offset int64, now time.Time) bool {
 	return true
 }
 
-// assign notes a partition for the keeper to take up.
+// assign notes a partition for the scout to take up.
 func (r *receiver) assign(at place) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.partitions[at] == nil && r.link.Err() == nil {
 		r.partitions[at] = r.newPartition(at)
-		r.nudge()
+		r.scout.nudge()
 	}
 }
 
@@ -100,9 +100,9 @@ func (r *receiver) takeUp(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	logs, err := bounds(ctx, r.client, false, slices.Collect(maps.Keys(topics))...)
-	if err != nil {
-		return err
+	logs, offline := r.reachLeaders(ctx, false, slices.Collect(maps.Keys(topics))...)
+	if len(logs) == 0 {
+		return offline
 	}
 	asked := time.Now()
 	term, err := r.member.confirm(ctx)
@@ -112,8 +112,12 @@ func (r *receiver) takeUp(ctx context.Context) error {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	var waiting error
 	for _, p := range fresh {
-		log, found := logs[p.topic][p.partition]
+		log, found := logs[p.place]
+		if !found {
+			waiting = offline
+		}
 		if p.draining || !found {
 			continue
 		}
@@ -133,7 +137,8 @@ func (r *receiver) takeUp(ctx context.Context) error {
 		context.AfterFunc(p.lease.Context(), func() { r.leaseEnded(p) })
 	}
 	r.alarm.ring(reassigned)
-	return nil
+	r.committer.nudge()
+	return waiting
 }
 
 // position says where the group goes on in a partition. The error is only a warning.
@@ -262,6 +267,6 @@ func (r *receiver) rewind(p *partition, offset int64) {
 		successor := r.newPartition(p.place)
 		successor.rewindTo = &offset
 		r.forget(p, successor)
-		r.nudge()
+		r.scout.nudge()
 	}
 }

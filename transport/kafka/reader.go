@@ -1,11 +1,11 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"iter"
-	"maps"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -46,9 +46,10 @@ type stretch struct {
 func (r *reader) stretches(ctx context.Context) ([]stretch, error) {
 	logs, err := bounds(ctx, r.client, true, r.topic.name)
 	var all []stretch
-	for _, p := range slices.Sorted(maps.Keys(logs[r.topic.name])) {
-		all = append(all, stretch{p, logs[r.topic.name][p]})
+	for at, log := range logs {
+		all = append(all, stretch{at.partition, log})
 	}
+	slices.SortFunc(all, func(a, b stretch) int { return cmp.Compare(a.partition, b.partition) })
 	return all, err
 }
 
@@ -87,7 +88,7 @@ func (r *reader) fetch(ctx context.Context, s *stretch) ([]*kgo.Record, error) {
 	wanted := kmsg.NewFetchRequestTopicPartition()
 	wanted.Partition, wanted.FetchOffset, wanted.PartitionMaxBytes = s.partition, s.start, pageBytes
 	request := kmsg.NewPtrFetchRequest()
-	request.IsolationLevel, request.MaxBytes = 1, pageBytes
+	request.IsolationLevel, request.MaxBytes = readCommitted, pageBytes
 	request.Topics = []kmsg.FetchRequestTopic{{Topic: r.topic.name, TopicID: r.topic.id, Partitions: []kmsg.FetchRequestTopicPartition{wanted}}}
 	response, err := request.RequestWith(ctx, r.client.Broker(int(r.topic.leaders[s.partition])))
 	switch {
@@ -117,7 +118,7 @@ func (r *reader) fetch(ctx context.Context, s *stretch) ([]*kgo.Record, error) {
 func (r *reader) clamp(ctx context.Context, s *stretch) error {
 	logs, err := bounds(ctx, r.client, true, r.topic.name)
 	if err == nil {
-		log := logs[r.topic.name][s.partition]
+		log := logs[place{r.topic.name, s.partition}]
 		s.start, s.end = max(s.start, log.start), min(s.end, log.end)
 	}
 	return err

@@ -18,9 +18,8 @@ import (
 	"github.com/settle/settle/transport"
 )
 
-// A receiver consumes a source and its retry topics. It has two goroutines: the one
-// in Receive fetches and delivers (intake.go), and a keeper takes up new partitions
-// and commits (keeper.go).
+// A receiver consumes a source and its retry topics. The goroutine in Receive fetches
+// and delivers (intake.go). Two more do its chores (chores.go).
 //
 // Lock order: delivering or committing, then mu.
 type receiver struct {
@@ -42,7 +41,10 @@ type receiver struct {
 	endLife    context.CancelFunc
 	endLink    context.CancelCauseFunc
 	running    sync.WaitGroup
-	nudges     chan struct{} // for the keeper
+	// The scout takes up new partitions. It is not the committer, so that a broker
+	// that is down holds up no commit for the partitions on others.
+	scout, committer chore
+	reporting        sync.Mutex // keeps reports in order, and guards the chores' troubles
 	// doubted is set when a connection fails, until the cluster answers again.
 	doubted atomic.Bool
 
@@ -88,7 +90,7 @@ func (t *Transport) open(ctx context.Context, source transport.Source, plan tran
 	r := &receiver{
 		transport: t, layout: l, plan: plan, log: plan.Logger, gauge: new(gauge),
 		topics: map[string]*topic{}, delays: map[string]time.Duration{}, partitions: map[place]*partition{},
-		nudges: make(chan struct{}, 1), committing: newTurn(), metadataLimit: metadataLimit,
+		scout: newChore(), committer: newChore(), committing: newTurn(), metadataLimit: metadataLimit,
 	}
 	if err := r.connect(); err != nil {
 		return nil, err
@@ -173,7 +175,8 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 		r.mu.Lock()
 		r.member = m
 		r.mu.Unlock()
-		r.running.Go(r.keep)
+		r.running.Go(func() { r.repeat(&r.scout, scoutInterval, r.scoutOnce) })
+		r.running.Go(func() { r.repeat(&r.committer, r.transport.config.CommitInterval, r.commitOnce) })
 		err = newIntake(r).run(intakeCtx)
 	}
 
@@ -234,19 +237,20 @@ func (r *receiver) probe(ctx context.Context) (backlog int64, err error) {
 	}
 	source := topics[r.source.name]
 	r.noteGrowth(len(source.leaders))
-	logs, err := bounds(ctx, r.client, true, source.name)
-	if err != nil {
-		return 0, err
-	}
 	committed, err := commits(ctx, r.client, r.layout.Group, source)
 	if err != nil {
 		return 0, err
 	}
+	logs, err := r.reachLeaders(ctx, true, source.name)
+	if err != nil { // a new link would find the same, and the other partitions still flow
+		r.doubted.Store(true)
+		return -1, nil //nolint:nilerr // the scout reports it
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for index, log := range logs[source.name] {
-		from, _, _ := r.layout.position(source, index, committed, log)
-		if p := r.partitions[place{source.name, index}]; p != nil && p.lease != nil {
+	for at, log := range logs {
+		from, _, _ := r.layout.position(source, at.partition, committed, log)
+		if p := r.partitions[at]; p != nil && p.lease != nil {
 			from = checkpoint{offset: p.next, finished: p.inherited.finished}
 		}
 		backlog += max(log.end-from.offset-from.finished.count(span{from.offset, log.end}), 0)

@@ -291,6 +291,26 @@ func TestLeadersAndCoordinatorMayMove(t *testing.T) {
 	same(t, "dead letters", len(browse(t, openQueue(t, k, source))), 3)
 }
 
+func TestPartitionThatIsOfflineIsReportedAndStopsNoOther(t *testing.T) {
+	t.Parallel()
+	c := fakeCluster(t)
+	source := c.source(t, 2)
+	c.fill(t, source.Name, 0, 1)
+	c.fill(t, source.Name, 1, 2000)
+	k := c.connect(t)
+	check(t, k.Provision(t.Context(), source, plan()))
+	fault := c.fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.ListOffsets, kmsg.Fetch}, Topic: source.Name, Partitions: []int32{0}, Err: kerr.KafkaStorageError, Count: -1})
+	l := receive(t, k, source)
+	l.complete(l.take(2000)...)
+	testenv.Eventually(t, "a report", func() bool { return l.report() != nil })
+	wantError(t, l.report(), nil, "partition 0")
+	_, err := l.Probe(t.Context())
+	check(t, err)
+	fault.Remove()
+	same(t, "origin", l.take(1)[0].Message.Origin, handler.Origin{Entity: source.Name})
+	testenv.Eventually(t, "the report to be cleared", func() bool { return l.report() == nil })
+}
+
 func TestPartitionsThatAreAddedAreConsumed(t *testing.T) {
 	t.Parallel()
 	c := fakeCluster(t)

@@ -1,12 +1,14 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"errors"
 	"fmt"
 	"slices"
 	"strconv"
+	"sync"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -36,6 +38,9 @@ const (
 	settingRetention      = "retention.ms"
 	settingRetentionBytes = "retention.bytes"
 )
+
+// readCommitted is the isolation level as requests give it.
+const readCommitted = 1
 
 func (t *topic) hasID() bool { return t.id != [16]byte{} }
 
@@ -138,42 +143,73 @@ func readSettings(ctx context.Context, client *kgo.Client, request *kmsg.Describ
 	return settings, nil
 }
 
-// bounds returns the offsets that each partition of a topic holds. With committed
-// set, they end before the first open transaction.
-func bounds(ctx context.Context, client *kgo.Client, committed bool, names ...string) (map[string]map[int32]span, error) {
-	admin := kadm.NewClient(client)
-	ctx = kadm.WithAuthorizedOps(ctx) // bypasses the client's cache of topics
-	listEnds := admin.ListEndOffsets
-	if committed {
-		listEnds = admin.ListCommittedOffsets
-	}
-	starts, err := listed(admin.ListStartOffsets(ctx, names...))
+// bounds returns the offsets that each partition of the topics holds. With committed
+// set, they end before the first open transaction. If some partitions do not answer,
+// it returns the others together with the error.
+func bounds(ctx context.Context, client *kgo.Client, committed bool, names ...string) (map[place]span, error) {
+	topics, err := describe(ctx, client, names...)
 	if err != nil {
 		return nil, err
 	}
-	ends, err := listed(listEnds(ctx, names...))
-	if err != nil {
-		return nil, err
-	}
-	all := map[string]map[int32]span{}
-	for name, partitions := range starts {
-		all[name] = map[int32]span{}
-		for p, start := range partitions {
-			all[name][p] = span{start.Offset, max(start.Offset, ends[name][p].Offset)}
+	const logStart, logEnd = -2, -1
+	var starts map[place]int64
+	var badStart error
+	var listing sync.WaitGroup // at once, since a silent broker makes each last until ctx ends
+	listing.Go(func() { starts, badStart = listOffsets(ctx, client, topics, logStart, committed) })
+	ends, badEnd := listOffsets(ctx, client, topics, logEnd, committed)
+	listing.Wait()
+	logs := map[place]span{}
+	for at, start := range starts {
+		if end, ok := ends[at]; ok {
+			logs[at] = span{start, max(start, end)}
 		}
 	}
-	return all, nil
+	return logs, cmp.Or(badStart, badEnd)
 }
 
-func listed(offsets kadm.ListedOffsets, err error) (kadm.ListedOffsets, error) {
-	if shards, ok := errors.AsType[*kadm.ShardErrors](err); ok && len(shards.Errs) > 0 {
-		err = shards.Errs[0].Err
+// listOffsets does not ask for a partition that has no leader, since the client would wait for one.
+func listOffsets(ctx context.Context, client *kgo.Client, topics map[string]*topic, timestamp int64, committed bool) (_ map[place]int64, err error) {
+	fail := func(topic string, partition int32, cause error) {
+		err = cmp.Or(err, named("topic", topic, "DESCRIBE", fmt.Errorf("partition %d: %w", partition, cause)))
 	}
-	offsets.Each(func(o kadm.ListedOffset) {
-		if err == nil && o.Err != nil {
-			err = named("topic", o.Topic, "DESCRIBE", fmt.Errorf("partition %d: %w", o.Partition, o.Err))
+	request := kmsg.NewPtrListOffsetsRequest()
+	if committed {
+		request.IsolationLevel = readCommitted
+	}
+	for _, t := range topics {
+		err = cmp.Or(err, t.need(kadm.OpDescribe))
+		wanted := kmsg.ListOffsetsRequestTopic{Topic: t.name}
+		for i, leader := range t.leaders {
+			p := kmsg.NewListOffsetsRequestTopicPartition()
+			if p.Partition, p.Timestamp = int32(i), timestamp; leader < 0 {
+				fail(t.name, p.Partition, kerr.LeaderNotAvailable)
+			} else {
+				wanted.Partitions = append(wanted.Partitions, p)
+			}
 		}
-	})
+		if len(wanted.Partitions) > 0 {
+			request.Topics = append(request.Topics, wanted)
+		}
+	}
+	offsets := map[place]int64{}
+	if len(request.Topics) == 0 {
+		return offsets, err
+	}
+	for _, shard := range client.RequestSharded(ctx, request) {
+		response, ok := shard.Resp.(*kmsg.ListOffsetsResponse)
+		if err = cmp.Or(err, shard.Err); !ok || response == nil {
+			continue
+		}
+		for _, t := range response.Topics {
+			for _, p := range t.Partitions {
+				if p.ErrorCode == 0 {
+					offsets[place{t.Topic, p.Partition}] = p.Offset
+				} else {
+					fail(t.Topic, p.Partition, kerr.ErrorForCode(p.ErrorCode))
+				}
+			}
+		}
+	}
 	return offsets, err
 }
 

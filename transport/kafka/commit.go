@@ -6,83 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
-
-func (r *receiver) nudge() {
-	select {
-	case r.nudges <- struct{}{}:
-	default:
-	}
-}
-
-// keep takes up new partitions, commits, and tells the sink what stands in the way.
-func (r *receiver) keep() {
-	const slowestCheck = 500 * time.Millisecond
-	interval := r.transport.config.CommitInterval
-	ticker := time.NewTicker(min(interval, slowestCheck))
-	defer ticker.Stop()
-	var reported bool
-	var committedAt time.Time
-	for {
-		due := true
-		select {
-		case <-r.link.Done():
-			return
-		case <-r.nudges:
-		case <-ticker.C:
-			due = interval <= slowestCheck || reported || time.Since(committedAt) >= interval
-		}
-		if due {
-			committedAt = time.Now()
-		}
-		err := r.tend(due)
-		switch {
-		case r.link.Err() != nil:
-			return
-		case isDenied(err) || errors.Is(err, kerr.UnknownTopicID):
-			r.fail(err)
-		case err != nil || reported:
-			r.sink.Report(r.transport.failed("consume", err))
-			reported = err != nil
-		}
-	}
-}
-
-func (r *receiver) tend(commit bool) error {
-	ctx, cancel := context.WithTimeout(r.life, requestTimeout)
-	defer cancel()
-	if r.doubted.Swap(false) {
-		if err := r.reachLeaders(ctx); err != nil {
-			r.doubted.Store(true)
-			return fmt.Errorf("the broker is unreachable: %w", err)
-		}
-	}
-	err := persist(ctx, isPassing, func() error {
-		err := r.takeUp(ctx)
-		if commit {
-			err = cmp.Or(r.commit(ctx, nil), err)
-		}
-		return err
-	})
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, p := range r.partitions {
-		err = cmp.Or(err, p.stoppage)
-	}
-	return err
-}
-
-// reachLeaders makes a round trip to every broker that the source is fetched from.
-func (r *receiver) reachLeaders(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
-	defer cancel()
-	_, err := bounds(ctx, r.client, false, r.source.name)
-	return err
-}
 
 // isPassing reports whether a commit may work if it is just tried again.
 func isPassing(err error) bool {
