@@ -75,6 +75,7 @@ func TestRuntimePropertiesCountMessages(t *testing.T) {
 		Queues: []sbt.Queue{{Name: "q"}},
 		Topics: []sbt.Topic{{Name: "t", Subscriptions: []sbt.Subscription{{Name: "s"}}}},
 	})
+	equal(r, "accessed before any use", must(r.admin().GetQueueRuntimeProperties(r.ctx, "q", nil))(r).AccessedAt, time.Time{})
 	later := message("later")
 	later.ScheduledEnqueueTime = new(time.Now().Add(time.Hour))
 	r.send("q", message("a"), message("b"), message("c"), later)

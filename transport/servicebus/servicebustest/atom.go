@@ -213,6 +213,9 @@ func (s *Server) entityURL(address string) string {
 }
 
 func (s *Server) timestamp(t time.Time) string {
+	if t.IsZero() {
+		return "0001-01-01T00:00:00" // the service's "never"
+	}
 	return s.ns.Reported(t).UTC().Format(time.RFC3339Nano)
 }
 

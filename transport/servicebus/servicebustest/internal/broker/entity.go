@@ -79,7 +79,7 @@ type Entity struct {
 	Path             string
 	Name             string // of a subscription, the last part of Path
 	Created, Updated time.Time
-	Accessed         time.Time
+	Accessed         time.Time // zero until it is used
 	Rules            []Rule
 
 	ns                       *Namespace
@@ -161,16 +161,23 @@ func (e *Entity) watchIdle() {
 	if e.AutoDeleteOnIdle == Forever {
 		return
 	}
-	e.idleTimer = e.ns.At(e.Accessed.Add(e.AutoDeleteOnIdle), func() {
+	e.idleTimer = e.ns.At(e.idleSince().Add(e.AutoDeleteOnIdle), func() {
 		if e.inUse() {
 			e.touch()
 		}
-		if e.ns.now.Sub(e.Accessed) < e.AutoDeleteOnIdle {
+		if e.ns.now.Sub(e.idleSince()) < e.AutoDeleteOnIdle {
 			e.watchIdle()
 		} else {
 			e.ns.Delete(e)
 		}
 	})
+}
+
+func (e *Entity) idleSince() time.Time {
+	if e.Accessed.IsZero() {
+		return e.Created
+	}
+	return e.Accessed
 }
 
 func (e *Entity) inUse() bool {

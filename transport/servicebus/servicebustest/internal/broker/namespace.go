@@ -94,7 +94,7 @@ func (ns *Namespace) List(kind Kind) []*Entity {
 
 // Create adds an entity. A subscription starts with no rules.
 func (ns *Namespace) Create(kind Kind, path string, s Settings) (*Entity, error) {
-	e := &Entity{Kind: kind, Path: path, Name: path, Created: ns.now, Updated: ns.now, Accessed: ns.now, ns: ns}
+	e := &Entity{Kind: kind, Path: path, Name: path, Created: ns.now, Updated: ns.now, ns: ns}
 	e.account = e
 	key := strings.ToLower(path)
 	if err := e.place(key); err != nil {
