@@ -101,7 +101,7 @@ func (l layout) setUp(t *testing.T, groups []string) transporttest.Fixture {
 				})
 				b.do(func(ch *amqp.Channel) error { return ch.QueueBind(s.String(), "", b.name, false, nil) })
 			}
-			check(t, tr.Provision(t.Context(), s, plan()))
+			check(t, tr.Provision(t.Context(), s, transport.Plan{BrokerRetry: true}))
 		}
 	}
 	provision()
@@ -110,16 +110,15 @@ func (l layout) setUp(t *testing.T, groups []string) transporttest.Fixture {
 	queue, proxy, spare := source.String(), testenv.Proxy(t, b.url), testenv.Proxy(t, b.url)
 	spare.Refuse()
 	proxied := config
+	proxied.Provision = transport.ProvisionNone // or a worker would mend what a test deletes
 	proxied.URL = strings.Replace(proxy.URL(), proxy.Addr(), proxy.Addr()+","+spare.Addr(), 1)
 	if strings.Contains(t.Name(), "Silent") {
 		proxied.URL += "?heartbeat=3"
 	}
 
-	// The transport creates a deleted queue again, so one that is full stands in for it.
 	refuse := func(queue string) (allow func()) {
 		b.delete(queue)
-		b.queue(queue, amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"})
-		return func() { b.delete(queue) }
+		return provision
 	}
 	f := transporttest.Fixture{
 		Source:    source,
@@ -131,11 +130,8 @@ func (l layout) setUp(t *testing.T, groups []string) transporttest.Fixture {
 			proxy.Cut()
 			return proxy.Accept
 		},
-		RefuseRetries: func() func() { return refuse(queue + ".retry.1s") },
-		RefuseDeadLetters: func() func() {
-			defer b.exchange(queue+".dlx", queue, queue+".dlq")
-			return refuse(queue + ".dlq")
-		},
+		RefuseRetries:     func() func() { return refuse(queue + ".retry.1s") },
+		RefuseDeadLetters: func() func() { return refuse(queue + ".dlq") },
 		Recreate: func() {
 			b.delete(queue)
 			provision()
