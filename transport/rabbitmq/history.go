@@ -22,6 +22,7 @@ type facts struct {
 	args            arguments // of the source queue
 	sharing         sharing
 	prefetch        int
+	renewed         bool          // the last link ended with errRenew
 	consumerTimeout time.Duration // as the broker reported it
 
 	// The time of the oldest dead letter, when it was read, and the depth then.

@@ -60,7 +60,9 @@ func (r *receiver) start(ctx context.Context) error {
 		r.marks = newMarks(r.topology.MarkStream, r.transport, r.publish)
 	}
 	_, err = await(ctx, r.conn, func() (struct{}, error) {
-		if err := r.open(); err != nil {
+		// A paused or halted worker that took its messages again would spend their
+		// delivery limit, one renewal after another.
+		if err := r.open(); err != nil || known.renewed {
 			return struct{}{}, err
 		}
 		return struct{}{}, r.subscribe(r.firstPrefetch(), nil)

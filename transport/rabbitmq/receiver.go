@@ -75,12 +75,10 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 	watching.Go(func() { stop(r.watch(intake, sink)) })
 	// This may be waiting for the broker when intake stops, so it is Close that waits for it.
 	r.tuning.Go(func() {
-		if r.topology.Prefetch == 0 && r.history.load().sharing != singleActive {
-			if err := r.tune(intake, sink); err != nil {
-				stop(wrap(err))
-			}
+		if err := r.supply(intake, sink); err != nil {
+			stop(wrap(err))
 		}
-		if <-intake.Done(); ctx.Err() != nil {
+		if <-intake.Done(); ctx.Err() != nil && r.current != nil {
 			r.stopIntake()
 		}
 	})
@@ -97,6 +95,22 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 		return r.lease.Err()
 	}
 	return nil
+}
+
+// supply subscribes once the worker has room, unless Open has, and adapts the prefetch.
+func (r *receiver) supply(ctx context.Context, sink transport.Sink) error {
+	if r.current == nil {
+		if _, err := sink.Room(ctx); err != nil {
+			return err
+		}
+		if err := r.subscribe(r.firstPrefetch(), nil); err != nil {
+			return err
+		}
+	}
+	if r.topology.Prefetch > 0 || r.history.load().sharing == singleActive {
+		return nil
+	}
+	return r.tune(ctx, sink)
 }
 
 func (r *receiver) forward(ctx context.Context, sink transport.Sink) {
@@ -226,11 +240,13 @@ func (r *receiver) shutDown(ctx context.Context) error {
 	r.tuning.Wait()
 	r.draining.Wait()
 
-	next := r.nextPrefetch(r.choked.Load())
-	if errors.Is(lost, errCancelled) {
-		next = 0
+	if r.current != nil {
+		next := r.nextPrefetch(r.choked.Load())
+		if errors.Is(lost, errCancelled) {
+			next = 0
+		}
+		r.history.update(func(h *facts) { h.prefetch, h.renewed = next, r.renewing.Load() })
 	}
-	r.history.update(func(h *facts) { h.prefetch = next })
 	r.flushAcks(ctx)
 	err := r.channel.Close()
 	r.transport.hangUp(ctx, r.conn)

@@ -315,3 +315,54 @@ func TestWaitBeyondConsumerTimeoutKeepsAttemptsAndCancelsNoHandler(t *testing.T)
 		t.Errorf("the second run was attempt %d, and %d handlers were cancelled", got, cancelled.Load())
 	}
 }
+
+func TestPausedWorkerDoesNotUseUpADeliveryLimit(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 2})
+	var seen journal
+	w := start(t, connect(t, b.config(rabbitmq.SourceConfig{ConsumerTimeout: time.Second})), inPlace(b.name), seen.handle)
+	check(t, w.Pause(b.name))
+	b.publish("", b.name, numbered(1, nil)...)
+	time.Sleep(3 * time.Second) // time for five renewals
+	check(t, w.Resume(b.name))
+	seen.await(t, 1)
+}
+
+func TestSlowHandlerOutlastsASocketFullOfLargeMessages(t *testing.T) {
+	t.Parallel()
+	if size(0, 1) == 0 {
+		t.Skip("it waits out the broker's 30 seconds; set SETTLE_TEST_FULL=1")
+	}
+	b := newBroker(t)
+	tr := b.provision(rabbitmq.SourceConfig{QueueType: rabbitmq.Classic, SingleActiveConsumer: true})
+	const n = 64
+	b.publish("", b.name, numbered(n, make([]byte, 1<<20))...)
+	consumer := inPlace(b.name)
+	consumer.Concurrency, consumer.WindowBytes = 1, 2<<20
+	var seen journal
+	start(t, tr, consumer, func(ctx context.Context, m *handler.Message) error {
+		if seen.add(m); len(seen.all()) == 1 {
+			time.Sleep(40 * time.Second)
+		}
+		return ctx.Err()
+	})
+	seen.await(t, n)
+	if diff := cmp.Diff(ids(n), seen.ids()); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestDeletedMarkStreamIsCreatedAgain(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	tr := b.provision(rabbitmq.SourceConfig{QueueType: rabbitmq.Classic})
+	b.publish("", b.name, numbered(1, nil)...)
+	first, mark := openLink(t, tr, b.source(), plan()), &transport.Mark{Attempts: 3}
+	b.delete(b.name + ".marks")
+	first.settle(transport.Settlement{Delivery: first.next(), Action: transport.Note, Mark: mark, Durable: true})
+	first.close()
+	if diff := cmp.Diff(mark, openLink(t, tr, b.source(), plan()).next().Mark); diff != "" {
+		t.Error(diff)
+	}
+}
