@@ -117,20 +117,20 @@ func (q *deadLetters) oldest(ctx context.Context, depth int, idle bool) (time.Ti
 	if depth >= h.oldestDepth && time.Since(h.oldestRead) < maxAge {
 		return h.oldestLetter, nil
 	}
-	var oldest time.Time
 	if !idle || q.wornAt > 0 || depth > maxQuorumDepth && !q.args.classic() {
-		return oldest, nil
+		return time.Time{}, nil
 	}
 	for page, err := range q.pages(ctx, 1, false) {
-		if err != nil && !errors.Is(err, deadletter.ErrPartial) {
-			return oldest, err
-		} else if err == nil {
-			oldest = page[0].Record.DeadAt
+		if err == nil {
+			oldest := page[0].Record.DeadAt
 			history.update(func(h *facts) { h.oldestLetter, h.oldestRead, h.oldestDepth = oldest, time.Now(), depth })
+			return oldest, nil
 		}
-		break //nolint:staticcheck // one page is all it needs
+		if !errors.Is(err, deadletter.ErrPartial) {
+			return time.Time{}, err
+		}
 	}
-	return oldest, nil
+	return time.Time{}, nil
 }
 
 func (q *deadLetters) Browse(ctx context.Context) iter.Seq2[*deadletter.Letter, error] {

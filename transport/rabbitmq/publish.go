@@ -14,8 +14,8 @@ import (
 	"github.com/settle/settle/transport"
 )
 
-// RoutingKeyHeader, as a text header of a message published to an exchange, sets
-// its routing key in place of its Type. The header is not sent.
+// RoutingKeyHeader names a text header that sets the routing key of a message
+// published to an exchange, in place of its Type. The header is not sent.
 const RoutingKeyHeader = "rabbitmq-routing-key"
 
 // Publish sends persistent messages to the exchange called destination if there

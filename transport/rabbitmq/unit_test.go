@@ -2,6 +2,7 @@ package rabbitmq
 
 import (
 	"crypto/tls"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -218,9 +219,7 @@ func TestRetryCopyReadsBackAsItsOriginal(t *testing.T) {
 				t.Fatalf("the broker would act on %s", key)
 			}
 		}
-		for key, field := range rejection(copied.Headers, "orders.retry.1s", route{}, time.Now()) {
-			copied.Headers[key] = field
-		}
+		maps.Copy(copied.Headers, rejection(copied.Headers, "orders.retry.1s", route{}, time.Now()))
 		if diff := cmp.Diff(original.message().Headers, copied.message().Headers); diff != "" {
 			t.Fatal(diff)
 		}
