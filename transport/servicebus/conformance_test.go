@@ -2,6 +2,7 @@ package servicebus_test
 
 import (
 	"context"
+	"iter"
 	"os"
 	"testing"
 	"time"
@@ -48,6 +49,7 @@ func TestConformance(t *testing.T) {
 				}
 			}
 			transporttest.Run(t, transporttest.Harness{
+				Skip:               s.skips(),
 				Setup:              s.setUp,
 				Groups:             s.subscription,
 				BrokerRetry:        !s.listenOnly,
@@ -67,6 +69,14 @@ func TestConformance(t *testing.T) {
 			})
 		})
 	}
+}
+
+func (s shape) skips() map[string]string {
+	skips := map[string]string{}
+	if s.create.DuplicateWindow > 0 {
+		skips["ConflictIsDeadLettered"] = "the broker drops the second message"
+	}
+	return skips
 }
 
 func (s shape) setUp(t *testing.T, groups []string) transporttest.Fixture {
@@ -130,7 +140,10 @@ func (s shape) addFaults(f *transporttest.Fixture, n *namespace) {
 	f.Cut = n.CutConnections
 	f.Down = func() func() { n.Down(); return n.Up }
 	f.LoseLocks = func() { check(n.t, n.ExpireLocks(path)) }
-	if !s.listenOnly {
+	if !s.create.Sessions { // a session whose settlement is refused is given up instead
+		f.RefuseDeadLetters = func() func() { return n.Inject(sbtest.Fault{Op: sbtest.OpDeadLetter, Times: -1}).Remove }
+	}
+	if s.subscription && !s.listenOnly { // a queue would refuse the suite's own messages too
 		f.RefuseRetries = func() func() {
 			return n.Inject(sbtest.Fault{Op: sbtest.OpSend, Entity: retries, Times: -1, Condition: string(amqp.ErrCondResourceLimitExceeded)}).Remove
 		}
@@ -152,6 +165,10 @@ type listener struct {
 
 func (l listener) Open(ctx context.Context, source transport.Source, plan transport.Plan) (transport.Receiver, error) {
 	return l.consumer.Open(ctx, source, plan)
+}
+
+func (l listener) Peek(ctx context.Context, source transport.Source) iter.Seq2[*handler.Message, error] {
+	return l.consumer.Peek(ctx, source)
 }
 
 func (l listener) Close() error {

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
+	"github.com/Azure/go-amqp"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/deadletter"
@@ -260,6 +261,9 @@ func restore(m *outgoing, l *deadletter.Letter) {
 		m.Body = azservicebus.AMQPAnnotatedMessageBody{Value: l.Message.Body}
 	}
 }
+
+// HeaderTypes lets an import restore the one type of property that is the SDK's own.
+func (*deadLetters) HeaderTypes() []any { return []any{amqp.UUID{}} }
 
 // Close has nothing to do. A claim closes its own connection.
 func (*deadLetters) Close() error { return nil }

@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -77,7 +78,22 @@ func propertyValue(v any) (any, bool) {
 		return nil, false
 	}
 	_, err := (&amqp.Message{Value: v}).MarshalBinary()
-	return v, err == nil
+	return withSymbol(v), err == nil
+}
+
+// withSymbol repairs a described value, such as .NET's DateTimeOffset. The SDK reads its
+// descriptor as a string, in a type that it does not export, and would send it on as one.
+func withSymbol(v any) any {
+	described := reflect.ValueOf(v)
+	if described.Kind() != reflect.Struct || described.Type().Name() != "DescribedType" {
+		return v
+	}
+	repaired := reflect.New(described.Type()).Elem()
+	repaired.Set(described)
+	if descriptor := repaired.FieldByName("Descriptor"); descriptor.Kind() == reflect.Interface && descriptor.Elem().Kind() == reflect.String {
+		descriptor.Set(reflect.ValueOf(amqp.Symbol(descriptor.Elem().String())))
+	}
+	return repaired.Interface()
 }
 
 func addDiagnosticID(properties map[string]any) {
@@ -108,8 +124,11 @@ func (t *Transport) retryCopy(e entity, original *azservicebus.ReceivedMessage, 
 	if m.Body.Data == nil && m.Body.Value == nil && m.Body.Sequence == nil {
 		m.Body.Data = [][]byte{nil}
 	}
-	maps.Copy(m.ApplicationProperties, raw.ApplicationProperties)
-	maps.DeleteFunc(m.ApplicationProperties, func(key string, _ any) bool { return strings.HasPrefix(key, stamp.Prefix) })
+	for key, v := range raw.ApplicationProperties {
+		if !strings.HasPrefix(key, stamp.Prefix) {
+			m.ApplicationProperties[key] = withSymbol(v)
+		}
+	}
 	setProperties(m.ApplicationProperties, slices.Concat(c.Stamp, c.Trace))
 	maps.Copy(m.MessageAnnotations, raw.MessageAnnotations)
 	maps.DeleteFunc(m.MessageAnnotations, func(key, _ any) bool {
