@@ -155,7 +155,7 @@ func TestProvisionCreatesWithTheSettingsAndAltersNothing(t *testing.T) {
 	check(t, err)
 	got := fmt.Sprintln(*q.LockDuration, *q.MaxDeliveryCount, *q.DefaultMessageTimeToLive, *q.DeadLetteringOnMessageExpiration,
 		*q.RequiresDuplicateDetection, *q.DuplicateDetectionHistoryTimeWindow, *q.RequiresSession, *q.EnablePartitioning, *q.MaxSizeInMegabytes/16)
-	if want := "PT90S 50 PT90000S true true PT60S true true 2048\n"; got != want {
+	if want := "PT1M30S 50 P1DT1H true true PT1M true true 2048\n"; got != want {
 		t.Errorf("the queue has %s, want %s", got, want)
 	}
 	n.publish("orders", 6, 3)

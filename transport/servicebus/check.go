@@ -26,7 +26,7 @@ func (t *Transport) Check(ctx context.Context, source transport.Source, plan tra
 
 	switch err := t.mayListen(ctx, l.source); {
 	case missing(err) && willCreate && t.config.Provision == transport.ProvisionAll:
-		c.add(false, l.source, "it does not exist", "none; a worker creates it")
+		c.add(false, l.source, "it does not exist", "none, if the worker has Manage rights: it creates it")
 		return c.findings, nil
 	case c.refused(err, true, l.source, rightListen, "the consumer would not start"):
 		return c.findings, c.err

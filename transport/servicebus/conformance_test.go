@@ -4,6 +4,8 @@ import (
 	"context"
 	"iter"
 	"os"
+	"path"
+	"regexp"
 	"testing"
 	"time"
 
@@ -27,21 +29,24 @@ type shape struct {
 	create       servicebus.EntityConfig
 	subscription bool
 	listenOnly   bool
+	// focus matches the tests that bear on the shape. SETTLE_TEST_FULL=1 runs the others too.
+	focus string
 }
 
 func TestConformance(t *testing.T) {
 	t.Parallel()
+	sessions := servicebus.EntityConfig{Sessions: true}
 	for name, s := range map[string]shape{
 		"Queue":              {},
-		"Subscription":       {subscription: true},
-		"Sessions":           {create: servicebus.EntityConfig{Sessions: true}},
-		"DuplicateDetection": {create: servicebus.EntityConfig{DuplicateWindow: 10 * time.Minute}},
-		"ListenOnly":         {listenOnly: true},
-		"ListenOnlySessions": {create: servicebus.EntityConfig{Sessions: true}, subscription: true, listenOnly: true},
+		"Subscription":       {subscription: true, focus: "Retry|Redrive|Recreated|Missing|Described|Peek|Explains"},
+		"Sessions":           {create: sessions, focus: "Order|Key|Lock|Shutdown|Attempts|Moves|Halt|Retry|Outage|Described|Peek|Explains"},
+		"DuplicateDetection": {create: servicebus.EntityConfig{DuplicateWindow: 10 * time.Minute}, focus: "Retry|Duplicate|Discarded|Export"},
+		"ListenOnly":         {listenOnly: true, focus: "Retry|Lock|Shutdown|Moves|Described|Missing|Peek|Explains"},
+		"ListenOnlySessions": {create: sessions, subscription: true, listenOnly: true, focus: "Attempts|Order|Described"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s.create.LockDuration = 2 * time.Second
+			s.create.LockDuration = 3 * time.Second
 			if live() != "" {
 				s.create.LockDuration = 5 * time.Second
 				if s.listenOnly {
@@ -80,6 +85,9 @@ func (s shape) skips() map[string]string {
 }
 
 func (s shape) setUp(t *testing.T, groups []string) transporttest.Fixture {
+	if !regexp.MustCompile(s.focus).MatchString(path.Base(t.Name())) && !fullSize() && live() == "" {
+		t.Skip("this runs with SETTLE_TEST_FULL=1")
+	}
 	f := transporttest.Fixture{Source: transport.Source{Name: testenv.Name(t)}}
 	if len(groups) == 0 {
 		if groups = []string{""}; s.subscription {
@@ -95,7 +103,7 @@ func (s shape) setUp(t *testing.T, groups []string) transporttest.Fixture {
 	var sources []transport.Source
 	for _, group := range groups {
 		source := transport.Source{Name: f.Source.Name, Group: group}
-		sources, config.Sources[source.String()] = append(sources, source), servicebus.SourceConfig{Create: s.create, SessionIdle: 200 * time.Millisecond}
+		sources, config.Sources[source.String()] = append(sources, source), servicebus.SourceConfig{Create: s.create, SessionIdle: 100 * time.Millisecond}
 	}
 
 	owner := connect(t, config)
@@ -133,19 +141,19 @@ func (s shape) setUp(t *testing.T, groups []string) transporttest.Fixture {
 }
 
 func (s shape) addFaults(f *transporttest.Fixture, n *namespace) {
-	path, retries := f.Source.Name, f.Source.Name
+	entity := f.Source.Name
 	if f.Source.Group != "" {
-		path, retries = path+"/Subscriptions/"+f.Source.Group, f.Source.String()+".retry"
+		entity += "/Subscriptions/" + f.Source.Group
 	}
 	f.Cut = n.CutConnections
 	f.Down = func() func() { n.Down(); return n.Up }
-	f.LoseLocks = func() { check(n.t, n.ExpireLocks(path)) }
+	f.LoseLocks = func() { check(n.t, n.ExpireLocks(entity)) }
 	if !s.create.Sessions { // a session whose settlement is refused is given up instead
 		f.RefuseDeadLetters = func() func() { return n.Inject(sbtest.Fault{Op: sbtest.OpDeadLetter, Times: -1}).Remove }
 	}
 	if s.subscription && !s.listenOnly { // a queue would refuse the suite's own messages too
 		f.RefuseRetries = func() func() {
-			return n.Inject(sbtest.Fault{Op: sbtest.OpSend, Entity: retries, Times: -1, Condition: string(amqp.ErrCondResourceLimitExceeded)}).Remove
+			return n.Inject(sbtest.Fault{Op: sbtest.OpSend, Entity: f.Source.String() + ".retry", Times: -1, Condition: string(amqp.ErrCondResourceLimitExceeded)}).Remove
 		}
 	}
 	f.PublishBare = func(body []byte) {

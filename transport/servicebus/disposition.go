@@ -2,6 +2,7 @@ package servicebus
 
 import (
 	"context"
+	"errors"
 	"math"
 	"strings"
 	"time"
@@ -49,7 +50,7 @@ func (d disposition) once(ctx context.Context, link settler, m *azservicebus.Rec
 // dispose settles a message on its link. A link takes one try, so any more go by
 // lock token through the management link.
 func dispose(ctx context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage, d disposition) error {
-	again := func(err error) bool { return tooLarge(err) || err == context.DeadlineExceeded } //nolint:errorlint // The SDK's back-off returns it bare.
+	again := func(err error) bool { return tooLarge(err) || errors.Is(err, context.DeadlineExceeded) }
 	err := d.once(ctx, link, m)
 	if err == nil || ctx.Err() != nil || !again(err) {
 		return err
@@ -68,10 +69,10 @@ const (
 	maxDescription   = 4096
 )
 
-// deadLetter writes the failure record into the message's properties, as far as they
-// have room. The SDK hides why the broker refuses, so in case that is the size, tries
-// after the third give only the reason.
-func deadLetter(c *receipt, letter *transport.Copy) disposition {
+// deadLetter writes the failure record into the message's properties, as far as they have
+// room. The SDK hides why the broker refuses, so if the size may be why, a second try
+// gives only the reason.
+func deadLetter(c *receipt, letter *transport.Copy, refused bool) disposition {
 	record, m := letter.Record, &c.delivery.Message
 	room := roomIn(c.message) - letter.Trace.Size()*2 - len(record.Reason)
 	description := text.Clean(record.Error, min(room/4, maxDescription))
@@ -89,14 +90,14 @@ func deadLetter(c *receipt, letter *transport.Copy) disposition {
 		setProperties(properties, letter.Trace)
 	}
 
-	tries, failure := 4, error(nil)
+	tight := room < maxHeaderBytes/2
 	return func(ctx context.Context, link settler, m *azservicebus.ReceivedMessage) error {
 		options := &azservicebus.DeadLetterOptions{Reason: &record.Reason}
-		if tries--; tries > 0 && !tooLarge(failure) {
+		if !tight || !refused {
 			options.ErrorDescription, options.PropertiesToModify = &description, properties
 		}
-		failure = link.DeadLetterMessage(ctx, m, options)
-		return failure
+		refused = true
+		return link.DeadLetterMessage(ctx, m, options)
 	}
 }
 

@@ -183,6 +183,11 @@ func (f *feed) revoke(ctx context.Context) {
 	case <-ctx.Done():
 		return
 	}
+	f.catchUp(ctx)
+}
+
+// catchUp returns once what the broker sent before the call can be drained.
+func (f *feed) catchUp(ctx context.Context) {
 	_ = ping(ctx, f.link)
 	// The answer came after the last messages, but the feed may still be taking them.
 	select {

@@ -35,9 +35,10 @@ const (
 	billingPath = "events/Subscriptions/billing"
 )
 
-// sized returns full with SETTLE_TEST_FULL set, and otherwise small.
+func fullSize() bool { return os.Getenv("SETTLE_TEST_FULL") != "" }
+
 func sized(small, full int) int {
-	if os.Getenv("SETTLE_TEST_FULL") != "" {
+	if fullSize() {
 		return full
 	}
 	return small

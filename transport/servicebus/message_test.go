@@ -17,6 +17,7 @@ import (
 	"github.com/settle/settle/internal/testenv"
 	"github.com/settle/settle/retry"
 	"github.com/settle/settle/transport"
+	"github.com/settle/settle/transport/servicebus"
 	sbtest "github.com/settle/settle/transport/servicebus/servicebustest"
 	"github.com/settle/settle/worker"
 )
@@ -145,6 +146,36 @@ func TestCopiesKeepWhatTheSenderSet(t *testing.T) {
 	queue := deadLetters(t, n.client, orders())
 	check(t, queue.Send(t.Context(), browse(t, queue)))
 	examine("redriven copy")
+}
+
+func TestADescribedPropertyKeepsItsEncodingInARetryCopy(t *testing.T) {
+	t.Parallel()
+	n := startQueue(t, sbtest.Queue{})
+	// This is how .NET sends a DateTimeOffset: a long, described by a symbol.
+	const described = "\x00\xa3\x1dcom.microsoft:datetime-offset\x55\x07"
+	standIn := strings.Repeat("?", len(described)-2)
+	encoded := encode(t, &amqp.Message{ApplicationProperties: map[string]any{"at": standIn}, Data: [][]byte{nil}})
+	check(t, n.EnqueueRaw("orders", bytes.Replace(encoded, append([]byte{0xa1, byte(len(standIn))}, standIn...), []byte(described), 1)))
+
+	l := open(t, n.client, orders())
+	copied, err := servicebus.EncodeRetryCopy(n.client, l.nth(0))
+	if check(t, err); !bytes.Contains(copied, []byte(described)) {
+		t.Errorf("the copy has the properties %q", copied)
+	}
+}
+
+func TestARecordThatTheBrokerRefusesIsLeftOut(t *testing.T) {
+	t.Parallel()
+	for _, sessions := range []bool{false, true} {
+		n := startQueue(t, sbtest.Queue{Sessions: sessions})
+		check(t, n.client.Publish(t.Context(), "orders", handler.Outgoing{Key: "k", Body: make([]byte, 250<<10)}))
+		n.Inject(sbtest.Fault{Op: sbtest.OpDeadLetter, Condition: string(amqp.ErrCondMessageSizeExceeded)})
+		consume(t, n.client, worker.Consumer{}, func(context.Context, *handler.Message) error { return handler.Permanent("Huge", errors.New("why")) })
+		n.awaitEmpty("orders")
+		if got := n.messages(ordersDLQ)[0].Properties; got["DeadLetterReason"] != "Huge" || got["settle-error"] != nil {
+			t.Errorf("sessions=%v: the letter has %v; want the reason alone", sessions, got)
+		}
+	}
 }
 
 func TestALongTTLDoesNotWrap(t *testing.T) {

@@ -105,10 +105,10 @@ func (r *receiver) link(ctx context.Context) error {
 		Settlers:   settlers,
 	}
 	if retryErr != nil && r.plan.BrokerRetry {
-		r.plan.Logger.Info("messages will wait for their retries in place, under a renewed lock", "cause", retryErr)
+		r.plan.Logger.Info("there is nowhere to send retry copies", "cause", retryErr)
 	}
 	if marksErr != nil && !r.traits.Marks {
-		r.plan.Logger.Info("without a mark queue, only MaxDeliveryCount stops a message that kills the process", "cause", marksErr)
+		r.plan.Logger.Info("there is no mark queue, so only MaxDeliveryCount stops a message that kills the process", "cause", marksErr)
 	}
 	if r.log != nil {
 		r.tasks.Go(func() { r.log.maintain(r.life, r.plan.Logger) })

@@ -35,8 +35,8 @@ type pump struct {
 
 	changed chan struct{}
 	seen    int
-	largest int  // a recent message size
-	wary    bool // whether the last message was a suspect
+	largest int // a recent message size
+	losses  int // how many of the last message's deliveries ended in silence
 
 	mu       sync.Mutex
 	suspects map[*receipt]time.Time
@@ -102,7 +102,7 @@ func (p *pump) credit(o offer) int {
 		nudge(p.changed)
 	}
 	n := min(o.Messages-since, o.Bytes/max(p.largest, 1)+1, p.share, firstCredit+p.seen)
-	if p.wary {
+	if p.losses >= suspectAfter {
 		n = min(n, p.roomForSuspects())
 	}
 	return n
@@ -126,29 +126,39 @@ func (p *pump) admit(ctx context.Context, sink transport.Sink) {
 	admitted := make([]*receipt, 0, len(messages))
 	bytes := p.r.bytesLeft()
 	p.largest -= p.largest / 8
-	for i, m := range messages {
-		c := p.r.receiptFor(p.entity, p, m)
+	for ; len(messages) > 0; messages = messages[1:] {
+		c := p.r.receiptFor(p.entity, p, messages[0])
 		p.seen, p.largest = min(p.seen+1, maxCredit), max(p.largest, c.size)
-		if p.r.ReceiveAndDelete {
-			c.lease = p.forever
-		} else if bytes <= 0 || !p.screen(c) {
-			defer holdAll(admitted)()
-			// What is on its way goes back too, or it would overtake.
-			for rest := messages[i:]; len(rest) > 0; rest = p.feed.drain() {
-				p.giveBack(p.r.life, rest)
-				if ctx.Err() != nil {
-					break
-				}
-			}
+		if !p.r.ReceiveAndDelete && (bytes <= 0 || !p.screen(c)) {
 			break
-		} else if c.lease = p.lock(ctx, c); c.lease == nil {
+		}
+		if c.lease = p.lock(ctx, c); c.lease == nil {
 			p.gone(c)
 			continue
 		}
 		admitted, bytes = append(admitted, c), bytes-c.size
 	}
+	if len(messages) > 0 {
+		defer holdAll(admitted)()
+		p.turnAway(ctx, messages)
+	}
 	if len(admitted) > 0 {
 		p.r.deliver(ctx, sink, admitted...)
+	}
+}
+
+// turnAway gives messages back until the credit that is out brings no more. One that
+// stayed on its way would overtake the others, or be here when a suspect runs.
+func (p *pump) turnAway(intake context.Context, messages []*azservicebus.ReceivedMessage) {
+	for len(messages) > 0 {
+		ctx, cancel := context.WithTimeout(p.r.life, closeTimeout)
+		p.giveBack(ctx, messages)
+		p.feed.catchUp(ctx)
+		cancel()
+		if intake.Err() != nil {
+			return
+		}
+		messages = p.feed.drain()
 	}
 }
 
@@ -176,6 +186,9 @@ func (p *pump) giveBack(ctx context.Context, messages []*azservicebus.ReceivedMe
 
 // lock returns nil if the message's lock ran out on its way here.
 func (p *pump) lock(ctx context.Context, c *receipt) *transport.Lease {
+	if p.r.ReceiveAndDelete {
+		return p.forever
+	}
 	renew := func(ctx context.Context) (time.Duration, error) {
 		ttl, err := p.r.t.renew(ctx, p.feed.link, c.message)
 		if err != nil && c.settling.Load() {
@@ -210,7 +223,7 @@ func (t *Transport) renew(ctx context.Context, link *azservicebus.Receiver, m *a
 
 // screen reports whether the message may be held now.
 func (p *pump) screen(c *receipt) bool {
-	if p.wary = c.delivery.Redelivered && unexplained(c) >= suspectAfter; !p.wary {
+	if p.losses = unexplained(c); p.losses < suspectAfter {
 		return true
 	}
 	if p.roomForSuspects() <= 0 {
@@ -222,6 +235,7 @@ func (p *pump) screen(c *receipt) bool {
 	return true
 }
 
+// roomForSuspects grows as suspects turn out to be harmless.
 func (p *pump) roomForSuspects() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -230,6 +244,9 @@ func (p *pump) roomForSuspects() int {
 			delete(p.suspects, c)
 			p.cleared++
 		}
+	}
+	if p.losses >= 2*suspectAfter { // near the broker's default limit
+		return 1 - len(p.suspects)
 	}
 	return 1 + p.cleared/8 - len(p.suspects)
 }

@@ -48,13 +48,14 @@ type receiver struct {
 	conns     []*connection
 	held      map[*receipt]struct{}
 	heldBytes int
+	refused   map[string]bool // messages that could not be dead-lettered
 }
 
 func newReceiver(t *Transport, l layout, plan transport.Plan) *receiver {
 	plan.Concurrency = max(plan.Concurrency, 1)
 	plan.Window = max(plan.Window, 1)
 	plan.Logger = cmp.Or(plan.Logger, slog.New(slog.DiscardHandler))
-	r := &receiver{layout: l, t: t, plan: plan, held: map[*receipt]struct{}{}}
+	r := &receiver{layout: l, t: t, plan: plan, held: map[*receipt]struct{}{}, refused: map[string]bool{}}
 	r.life, r.end = context.WithCancelCause(context.Background())
 	r.closing, r.stop = context.WithCancel(r.life)
 	r.tasks.Go(r.sweep)

@@ -94,7 +94,7 @@ func (s *session) deliver(intake context.Context, sink transport.Sink) (holding 
 			return true
 		}
 		m = nil
-		if !s.leaving.Load() && s.regainSlot() && (!s.in.crowded() || time.Since(start) < r.SessionTurn) {
+		if !s.leaving.Load() && (!s.in.crowded() || s.hasSlot.Load() && time.Since(start) < r.SessionTurn) {
 			idle := r.SessionIdle
 			if s.in.crowded() {
 				idle /= 4
@@ -162,9 +162,6 @@ func (s *session) yieldSlot() {
 		<-s.in.slots
 	}
 }
-
-// regainSlot lets a session go on after a retry, unless others have taken its place.
-func (s *session) regainSlot() bool { return s.hasSlot.Load() || !s.in.crowded() }
 
 // waits lets another session in while this one's message waits for a retry.
 func (s *session) waits(*receipt) { s.yieldSlot() }

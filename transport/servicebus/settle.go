@@ -80,7 +80,7 @@ func (r *receiver) settle(ctx context.Context, c *receipt, s *transport.Settleme
 	case s.Action == transport.Release:
 		err = c.holder.release(ctx, c, s.Mark)
 	case s.Action == transport.DeadLetter:
-		err = c.holder.dispose(ctx, c, deadLetter(c, s.Copy))
+		err = r.deadLetter(ctx, c, s.Copy)
 	default:
 		err = c.holder.dispose(ctx, c, complete)
 	}
@@ -89,6 +89,25 @@ func (r *receiver) settle(ctx context.Context, c *receipt, s *transport.Settleme
 	}
 	r.forget(c)
 	return nil
+}
+
+// deadLetter remembers a refusal, since in a session the second try is on the next delivery.
+func (r *receiver) deadLetter(ctx context.Context, c *receipt, letter *transport.Copy) error {
+	const remembered = 1000
+	subject := subjectOf(c)
+	r.mu.Lock()
+	refused := r.refused[subject]
+	r.mu.Unlock()
+	err := c.holder.dispose(ctx, c, deadLetter(c, letter, refused))
+	if err != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if len(r.refused) >= remembered {
+			clear(r.refused)
+		}
+		r.refused[subject] = true
+	}
+	return err
 }
 
 // lost reports that it is unknown whether a message is still held.

@@ -165,6 +165,29 @@ func TestADetachedLinkEndsTheReceiverAndItsLeases(t *testing.T) {
 	n.publish("orders", 1, 0)
 }
 
+func TestASilentLinkFailsItsProbeAndCanBeClosed(t *testing.T) {
+	t.Parallel()
+	for _, sessions := range []bool{false, true} {
+		n := startQueue(t, sbtest.Queue{Sessions: sessions})
+		n.publish("orders", 1, 1)
+		proxy := testenv.Proxy(t, n.Addr())
+		l := open(t, connect(t, servicebus.Config{URL: strings.Replace(n.ConnectionString(), n.Addr(), proxy.Addr(), 1)}), orders())
+		lease := l.nth(0).Receipt.Lease()
+		proxy.Freeze()
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		if _, err := l.Probe(ctx); err == nil {
+			t.Errorf("sessions=%v: the probe passed", sessions)
+		}
+		cancel()
+		ctx, cancel = context.WithTimeout(t.Context(), 100*time.Millisecond)
+		check(t, l.Close(ctx))
+		cancel()
+		if lease.Err() == nil {
+			t.Errorf("sessions=%v: the lease outlived Close", sessions)
+		}
+	}
+}
+
 func TestStoppingInGoodOrderSpendsNoDelivery(t *testing.T) {
 	t.Parallel()
 	for _, sessions := range []bool{false, true} {
