@@ -37,7 +37,8 @@ func newPrefix(t testing.TB) string {
 	prefix, client := testenv.Name(t)+":", connect(t, testenv.URL(t, testenv.Redis))
 	t.Cleanup(func() {
 		ctx := context.Background()
-		for keys, cursor := []string(nil), uint64(0); ; {
+		var keys []string
+		for cursor := uint64(0); ; {
 			if keys, cursor = client.Scan(ctx, cursor, prefix+"*", 10_000).Val(); len(keys) > 0 {
 				client.Unlink(ctx, keys...)
 			}

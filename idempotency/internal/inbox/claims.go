@@ -44,9 +44,9 @@ func (c *Claims) Run(ctx context.Context, records []Record, results []error, wor
 	if len(places) == 0 {
 		return nil
 	}
-	held := make([]Record, len(places))
-	for j, i := range places {
-		held[j] = records[i]
+	held := make([]Record, 0, len(places))
+	for _, i := range places {
+		held = append(held, records[i])
 	}
 	detached := context.WithoutCancel(ctx)
 	defer func() {

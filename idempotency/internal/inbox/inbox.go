@@ -117,7 +117,7 @@ const (
 // one, which is usually a number without a unit, is an error.
 func Duration(field string, d *time.Duration, fallback time.Duration) error {
 	if *d = cmp.Or(*d, fallback); *d < time.Millisecond {
-		return fmt.Errorf("Config.%s is %v; use 0 for the default of %v, or at least 1ms", field, *d, fallback)
+		return fmt.Errorf("%s is %v; use 0 for the default of %v, or at least 1ms", "Config."+field, *d, fallback)
 	}
 	return nil
 }

@@ -205,4 +205,3 @@ func (s *statements) extend(owner inbox.Owner, records []inbox.Record, done bool
 func (s *statements) release(owner inbox.Owner, records []inbox.Record) Statement {
 	return s.whereClaimed("delete from "+s.table, owner, records)
 }
-

@@ -92,4 +92,3 @@ func (s *Store) probe(ctx context.Context) error {
 	_, err := s.lookup(ctx, s.db, []inbox.Record{{}})
 	return err
 }
-
