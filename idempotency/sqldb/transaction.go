@@ -37,8 +37,10 @@ const (
 	// MySQL has no settings local to a transaction. With autocommit off, what a
 	// handler writes after a deadlock has ended the transaction is not committed.
 	mysqlSet = "set @settle_wait = @@session.wait_timeout, @settle_autocommit = @@session.autocommit, " +
-		"session wait_timeout = %.0f, session autocommit = 0"
-	mysqlRestore = "set session wait_timeout = @settle_wait, session autocommit = @settle_autocommit"
+		"@settle_lock_wait = @@session.innodb_lock_wait_timeout, " +
+		"session wait_timeout = %.0f, session autocommit = 0, session innodb_lock_wait_timeout = %.0f"
+	mysqlRestoreLockWait = "set session innodb_lock_wait_timeout = @settle_lock_wait"
+	mysqlRestore         = mysqlRestoreLockWait + ", session wait_timeout = @settle_wait, session autocommit = @settle_autocommit"
 )
 
 // A transaction is the store's side of a handler's transaction.
@@ -55,9 +57,11 @@ func (t *transaction) open(ctx context.Context, opening sqlstore.Opening) (inser
 	var life context.Context
 	life, t.kill = context.WithCancel(context.WithoutCancel(ctx))
 	if t.db.dialect == sqlstore.MySQL {
-		if _, err := t.conn.ExecContext(ctx, fmt.Sprintf(mysqlSet, math.Ceil(t.db.config.IdleTimeout.Seconds()))); err != nil {
+		set := fmt.Sprintf(mysqlSet, math.Ceil(t.db.config.IdleTimeout.Seconds()), sqlstore.RivalWait.Seconds())
+		if _, err := t.conn.ExecContext(ctx, set); err != nil {
 			return 0, err
 		}
+		opening.Then = mysqlRestoreLockWait
 	}
 	stop := context.AfterFunc(ctx, t.kill)
 	t.tx, err = t.conn.BeginTx(life, nil)
@@ -71,11 +75,12 @@ func (t *transaction) open(ctx context.Context, opening sqlstore.Opening) (inser
 	if inserted, err = t.Exec(ctx, opening.Insert); err != nil {
 		return 0, err
 	}
-	then := savepoint
 	if opening.Then != "" {
-		then = opening.Then + "; " + savepoint
+		if _, err := t.tx.ExecContext(ctx, opening.Then); err != nil {
+			return 0, err
+		}
 	}
-	_, err = t.tx.ExecContext(ctx, then)
+	_, err = t.tx.ExecContext(ctx, savepoint)
 	return inserted, err
 }
 

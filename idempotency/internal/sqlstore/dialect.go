@@ -36,9 +36,9 @@ type Opening struct {
 	Then string
 }
 
-// rivalWait is how long an insert waits for another process's transaction on the
-// same message before the answer is "busy". It is the least that MariaDB takes.
-const rivalWait = time.Second
+// RivalWait is how long an insert waits for another process's transaction on the
+// same message before the answer is "busy". It is the least that MySQL takes.
+const RivalWait = time.Second
 
 // statements writes the SQL for one table. Only hashes, numbers and the checked
 // table name are ever written into it.
@@ -134,7 +134,7 @@ func idleLimit(d time.Duration) string {
 
 // postgresInsert also sets the transaction's limits, which saves a statement.
 func (s *statements) postgresInsert(one, done bool) string {
-	limits := fmt.Sprintf("set_config('lock_timeout', '%d', true) || %s", rivalWait.Milliseconds(), idleLimit(s.config.IdleTimeout))
+	limits := fmt.Sprintf("set_config('lock_timeout', '%d', true) || %s", RivalWait.Milliseconds(), idleLimit(s.config.IdleTimeout))
 	head, rest := "insert into "+s.table+columns, fmt.Sprintf("$2::bigint, %t, %s", done, s.expiry(done))
 	if one {
 		return fmt.Sprintf("%sselect substr($1::bytea, 1, 16), substr($1::bytea, 17), %s where %s is not null on conflict (id) do nothing returning %s",
@@ -147,7 +147,7 @@ func (s *statements) postgresInsert(one, done bool) string {
 func (s *statements) literalInsert(owner inbox.Owner, records []inbox.Record, done bool) string {
 	verb := "insert or ignore"
 	if s.dialect == MySQL {
-		verb = fmt.Sprintf("/*M! set statement innodb_lock_wait_timeout = %.0f for */ insert ignore", rivalWait.Seconds())
+		verb = "insert ignore"
 	}
 	rest := fmt.Sprintf("%d, %t, %s", owner, done, s.expiry(done))
 	rows := make([]string, len(records))
