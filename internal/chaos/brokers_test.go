@@ -19,7 +19,7 @@ import (
 	"github.com/settle/settle/transport/servicebus/servicebustest"
 )
 
-// lease is about how long each broker, and the database, waits for a worker that has gone quiet.
+// lease is about how long each broker waits for a worker that has gone quiet.
 const lease = 4 * time.Second
 
 // An address is a broker's URL, its host and port, and the host and port to reach it by.

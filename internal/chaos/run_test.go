@@ -132,6 +132,9 @@ func (r *run) tend() {
 				continue
 			}
 			r.deaths++
+			if output := s.child.Output(); strings.Contains(output, "\ngoroutine ") {
+				r.t.Errorf("worker %d crashed by itself", s.child.PID())
+			}
 		}
 		b := r.brief
 		b.Broker.Via, b.Database, b.Queued = s.toBroker.Addr(), s.toDatabase.URL(), (i+r.deaths)%3 != 0

@@ -82,7 +82,7 @@ func runWorker(ctx context.Context, b brief) error {
 		return err
 	}
 	defer client.Close()
-	store, err := postgres.Open(ctx, b.Database, postgres.Config{Table: b.Name + "_inbox", IdleTimeout: lease, Logger: logger})
+	store, err := postgres.Open(ctx, b.Database, postgres.Config{Table: b.Name + "_inbox", Logger: logger})
 	if err != nil {
 		return err
 	}
@@ -142,6 +142,7 @@ func (p payments) Handle(ctx context.Context, m *handler.Message) error {
 	case k == killer && id%2 == 0:
 		os.Exit(3)
 	case k == killer:
+		_ = os.Stderr.Close() // a trace there would pass for a fault in the worker
 		overflow(id)
 	case k == fixable && m.Redrives == 0:
 		return handler.Permanent(reasonFixable, nil)
