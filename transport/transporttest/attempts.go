@@ -59,6 +59,24 @@ func retryThroughBroker(s *suite) {
 	}
 }
 
+// RabbitMQ 4 deletes a message on its 21st delivery unless told otherwise, and Service Bus
+// dead-letters it on its 11th. Each copy may wait a second, so copies are for the full size.
+func manyRetriesReachNoDeliveryLimit(s *suite) {
+	const attempts = 25
+	s.setup()
+	c := plain()
+	if fullSize() {
+		c = s.viaBroker()
+	}
+	c.Retry.MaxAttempts, c.Retry.Multiplier = attempts, 1
+	p := s.start(c, byKind)
+	s.send("failing")
+	s.awaitSettled(p, transport.DeadLetter, "failing")
+	if r := s.awaitLetter("failing").Record; r.Attempts != attempts {
+		s.Errorf("it was dead-lettered as %s after %d attempts, want %d", r.Reason, r.Attempts, attempts)
+	}
+}
+
 // restartDuringWait checks that a second worker takes up a retry where the first left it.
 func (s *suite) restartDuringWait(mode retry.Mode, stored transport.Action) {
 	const wait = 2 * time.Second

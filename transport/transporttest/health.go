@@ -113,12 +113,20 @@ func silentLinkIsReplaced(s *suite) {
 func recreatedSourceIsConsumedAgain(s *suite) {
 	s.setup()
 	s.need(s.Recreate != nil, "Recreate")
-	p := s.start(deduplicating(plain()), succeed)
-	s.publish(named("key", "before")...)
-	s.awaitSettled(p, transport.Complete, "before")
+	p := s.start(plain(), func(ctx context.Context, m *handler.Message) error {
+		if m.ID == "deleted" {
+			return gate(nil).wait(ctx)
+		}
+		return nil
+	})
+	s.publish(named("key", "before", "deleted")...)
+	s.awaitCalls("deleted", 1)
 	s.hook(s.Recreate)
 	s.sendAfresh("after")
 	s.awaitHandled("after")
+	if cause := s.callsOf("deleted")[0].err; !errors.Is(cause, transport.ErrLeaseLost) {
+		s.Errorf("the handler of a deleted message ended with %v, want ErrLeaseLost", cause)
+	}
 	s.await("readiness", func() bool { return p.Ready() == nil })
 }
 

@@ -24,6 +24,7 @@ func tests() []test {
 		{"RetryAndRedriveSpareSiblings", retryAndRedriveSpareSiblings},
 		{"RetryThroughBrokerIsBoundedAndNeverEarly", retryThroughBroker},
 		{"RetryInPlaceIsBoundedAndNeverEarly", retryInPlace},
+		{"ManyRetriesReachNoDeliveryLimit", manyRetriesReachNoDeliveryLimit},
 		{"RetryCopyOutlivesItsWorker", retryCopyOutlivesItsWorker},
 		{"AttemptsInPlaceSurviveRestart", attemptsInPlaceSurviveRestart},
 		{"OutageSpendsNoAttempt", outageSpendsNoAttempt},
