@@ -289,7 +289,9 @@ func TestRevocationDrainsAndCommitsBeforeThePartitionMoves(t *testing.T) {
 			})
 
 			d := receive(t, c.connect(t, edit), source).take(2)
-			same(t, "offsets", offsets(d), []int64{0, 2})
+			if same(t, "offsets", offsets(d), []int64{0, 2}); t.Failed() {
+				return
+			}
 			var late *transport.Delivery
 			first.locked(func() { late, first.onDrain = moved[2], nil })
 			if err := first.try(each(transport.Complete, late)...)[0]; !errors.Is(err, transport.ErrLeaseLost) {

@@ -46,7 +46,7 @@ func conform(t *testing.T, shared *cluster, protocol kafka.Protocol) {
 			for _, group := range groups {
 				config.Sources[source.Name+"."+group] = kafka.SourceConfig{Group: source.Name + "." + group, RetryPartitions: 1}
 			}
-			routed(route.Load)(&config)
+			routed(func() string { return route.Load().Addr() })(&config)
 			f := transporttest.Fixture{
 				Source: source,
 				Connect: func() transport.Transport {

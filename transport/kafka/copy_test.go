@@ -228,8 +228,8 @@ func TestPublishWritesTextHeadersAndKeepsOrderAroundALargeRecord(t *testing.T) {
 	t.Parallel()
 	onBoth(t, func(t *testing.T, c *cluster) {
 		source := c.source(t, 1, "max.message.bytes=3000000")
-		k := c.connect(t)
-		check(t, k.Publish(t.Context(), source.Name,
+		k := c.connect(t, withSource(transport.Source{Name: "alias"}, kafka.SourceConfig{Topic: source.Name}))
+		check(t, k.Publish(t.Context(), "alias",
 			handler.Outgoing{ID: "1", Key: "k", Type: "T", CorrelationID: "c", ContentType: "text/plain", Headers: handler.Headers{
 				{Key: "n", Value: int32(-7)}, {Key: "at", Value: time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)}, {Key: "t", Value: map[string]any{"a": true}},
 			}},

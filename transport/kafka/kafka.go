@@ -9,6 +9,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -66,12 +67,14 @@ func New(config Config) (*Transport, error) {
 func (*Transport) System() string { return "kafka" }
 
 // Publish writes records to a topic, partitioned by key as Kafka's Java client
-// would, and waits for all in-sync replicas. Header values become text.
+// would, and waits for all in-sync replicas. Header values become text. If
+// Config.Sources gives the destination another Topic, the records go there.
 func (t *Transport) Publish(ctx context.Context, destination string, messages ...handler.Outgoing) error {
 	prepared, err := transport.Prepare(destination, messages, false)
 	if err != nil {
 		return err
 	}
+	destination = cmp.Or(t.config.Sources[destination].Topic, destination)
 	records := make([]*kgo.Record, len(prepared))
 	for i, o := range prepared {
 		records[i], err = newRecord(&handler.Message{

@@ -30,6 +30,9 @@ func runWorker(ctx context.Context) error {
 	if err = errors.Join(err, badConcurrency, config.Protocol.UnmarshalText([]byte(os.Getenv("PROTOCOL")))); err != nil {
 		return err
 	}
+	if proxy := os.Getenv("DIAL"); proxy != "" {
+		routed(func() string { return proxy })(&config)
+	}
 	k, err := kafka.New(config)
 	if err != nil {
 		return err
@@ -188,9 +191,11 @@ func TestWorkersJoinLeaveAndDieUnderKeyedTraffic(t *testing.T) {
 
 func TestWorkerSuspendedPastItsSessionRunsAndCommitsNothingStale(t *testing.T) {
 	t.Parallel()
-	const backlog = 200
+	const backlog = 1000
 	f := newFleet(t, 1, kafka.ProtocolClassic, 1, 20*time.Millisecond)
 	f.publish(0, backlog)
+	proxy := testenv.Proxy(t, f.cluster.url)
+	f.env = append(f.env, "DIAL="+proxy.Addr())
 	sleeper := f.join(func() {})
 	sleeper.Pause()
 
@@ -203,7 +208,10 @@ func TestWorkerSuspendedPastItsSessionRunsAndCommitsNothingStale(t *testing.T) {
 	heir.close()
 	before := len(f.runs())
 	f.publish(backlog, backlog+1)
+	proxy.Freeze() // so that only its clock can tell it
 	sleeper.Resume()
+	time.Sleep(time.Second)
+	proxy.Thaw()
 
 	testenv.Eventually(t, "the sleeper to rejoin", func() bool { return f.runs()[len(f.runs())-1].number == backlog })
 	check(t, sleeper.Stop())

@@ -26,12 +26,12 @@ import (
 )
 
 func through(proxy *testenv.TCPProxy) func(*kafka.Config) {
-	return routed(func() *testenv.TCPProxy { return proxy })
+	return routed(proxy.Addr)
 }
 
-func routed(proxy func() *testenv.TCPProxy) func(*kafka.Config) {
+func routed(address func() string) func(*kafka.Config) {
 	return withOptions(kgo.Dialer(func(ctx context.Context, network, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, network, proxy().Addr())
+		return new(net.Dialer).DialContext(ctx, network, address())
 	}))
 }
 
