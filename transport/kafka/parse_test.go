@@ -14,9 +14,10 @@ import (
 )
 
 func TestURLGivesHostsTLSAndCredentials(t *testing.T) {
+	const untidy = " KAFKAS://a:1, [::1]:2,b/\r\n"
 	for url, want := range map[string]address{
-		"kafka://a":                     {hosts: []string{"a"}},
-		" KAFKAS://a:1, [::1]:2,b/\r\n": {hosts: []string{"a:1", "[::1]:2", "b"}, tls: true},
+		"kafka://a": {hosts: []string{"a"}},
+		untidy:      {hosts: []string{"a:1", "[::1]:2", "b"}, tls: true},
 		"kafka://me:p%40ss/w@rd?@a:1?sasl=SCRAM-SHA-256": {
 			hosts: []string{"a:1"}, sasl: SASL{Mechanism: MechanismSCRAMSHA256, Username: "me", Password: "p@ss/w@rd?"},
 		},
