@@ -206,7 +206,10 @@ func (s *scheduler) accepted(it *item) {
 	id, r := it.id, it.copy.Record
 	s.counts.deadLettered(r.Reason)
 	s.mu.afterUnlock(func() {
-		s.log.ErrorContext(s.values, "dead-lettered a message", "id", text.Clean(id, maxLogged),
-			"reason", r.Reason, "attempts", r.Attempts, "error", r.Error, "trace_id", r.TraceID)
+		var trace slog.Attr // a zero one is left out
+		if r.TraceID != "" {
+			trace = slog.String("trace_id", r.TraceID)
+		}
+		s.log.ErrorContext(s.values, "dead-lettered a message", "id", text.Clean(id, maxLogged), "reason", r.Reason, "attempts", r.Attempts, "error", r.Error, trace)
 	})
 }
