@@ -1,0 +1,160 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/settle/settle/deadletter"
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/idempotency"
+	"github.com/settle/settle/idempotency/postgres"
+	"github.com/settle/settle/retry"
+	"github.com/settle/settle/transport"
+	"github.com/settle/settle/transport/kafka"
+	"github.com/settle/settle/transport/rabbitmq"
+	"github.com/settle/settle/transport/servicebus"
+	"github.com/settle/settle/worker"
+)
+
+func settleTransport(t trial) (transport.Transport, error) {
+	switch t.Broker {
+	case onKafka:
+		return kafka.New(kafka.Config{URL: t.URL})
+	case onRabbitMQ:
+		return rabbitmq.New(rabbitmq.Config{URL: t.URL})
+	default:
+		return servicebus.New(servicebus.Config{URL: t.URL})
+	}
+}
+
+// settleConfig formats its logs as a real worker would, and then drops them.
+func settleConfig(t trial) worker.Config {
+	config := worker.Config{Logger: slog.New(slog.NewTextHandler(io.Discard, nil))}
+	if t.Telemetry {
+		config.TracerProvider = sdktrace.NewTracerProvider(sdktrace.WithBatcher(tracetest.NewNoopExporter()))
+		config.MeterProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(sdkmetric.NewManualReader()))
+	}
+	return config
+}
+
+// consumerOf has default settings, but for the concurrency and back-off that a trial names.
+func consumerOf(t trial, source string) worker.Consumer {
+	c := worker.Consumer{Source: source, Concurrency: t.InFlight}
+	if t.Broker == onKafka {
+		c.Group = t.Group
+	}
+	if t.Flaky {
+		c.Retry = retry.Policy{Initial: time.Second}
+	}
+	return c
+}
+
+func settleClient(ctx context.Context, t trial, m *meter) error {
+	broker, err := settleTransport(t)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	config := settleConfig(t)
+	if t.Store != "" {
+		store, err := postgres.Open(ctx, t.StoreURL, postgres.Config{})
+		if err != nil {
+			return err
+		}
+		defer store.Close()
+		config.Store = store
+	}
+
+	w := worker.New(broker, config)
+	for _, source := range t.Sources {
+		c := consumerOf(t, source)
+		switch t.Mode {
+		case "":
+			w.Handle(c, handler.Func(func(_ context.Context, message *handler.Message) error { return m.handle(message.Body) }))
+		case batches:
+			c.Batch.Size = batchSize
+			w.HandleBatch(c, handler.BatchFunc(func(ctx context.Context, batch []*handler.Message) error {
+				defer m.count(len(batch))
+				return writeBatch(ctx, batch)
+			}))
+		default:
+			c.Idempotency = modeOf(t)
+			w.Handle(c, handler.Func(func(ctx context.Context, message *handler.Message) error {
+				defer m.count(1)
+				return writeOne(ctx, t, message.ID)
+			}))
+		}
+	}
+	return w.Run(ctx)
+}
+
+func settlePublish(ctx context.Context, t trial, m *meter) error {
+	broker, err := settleTransport(t)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	w := worker.New(broker, settleConfig(t))
+	return sendAll(ctx, t, m, func(chunk []message) error {
+		messages := make([]handler.Outgoing, len(chunk))
+		for i, message := range chunk {
+			messages[i] = handler.Outgoing{ID: message.id, Key: message.key, Body: message.body}
+		}
+		return w.Publish(ctx, t.Sources[0], messages...)
+	})
+}
+
+// settleRedrive has a worker dead-letter the whole backlog, and then times sending it back.
+func settleRedrive(ctx context.Context, t trial, m *meter) error {
+	broker, err := settleTransport(t)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	failing, stop := context.WithCancel(ctx)
+	defer stop()
+	var failed atomic.Int64
+	c := consumerOf(t, t.Sources[0])
+	c.Name, c.Idempotency = "failing", idempotency.Off
+	w := worker.New(broker, worker.Config{Logger: slog.New(slog.DiscardHandler)})
+	w.Handle(c, handler.Func(func(context.Context, *handler.Message) error {
+		if failed.Add(1) == int64(t.Shape.Messages) {
+			stop()
+		}
+		return handler.Permanent("Invalid", errFlaky)
+	}))
+	if err := w.Run(failing); err != nil {
+		return err
+	}
+
+	manager, err := w.DeadLetters(ctx, c.Name)
+	if err != nil {
+		return err
+	}
+	defer manager.Queue.Close()
+	manager.Queue = countingQueue{manager.Queue, m}
+	_, err = manager.Redrive(ctx, deadletter.RedriveOptions{Trial: -1})
+	if err == nil {
+		<-ctx.Done()
+	}
+	return cmp.Or(ctx.Err(), err)
+}
+
+// A countingQueue counts a letter once it is both sent and removed.
+type countingQueue struct {
+	deadletter.Queue
+	meter *meter
+}
+
+func (q countingQueue) Remove(ctx context.Context, letters []*deadletter.Letter) error {
+	defer q.meter.count(len(letters))
+	return q.Queue.Remove(ctx, letters)
+}

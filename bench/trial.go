@@ -1,0 +1,111 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"runtime/pprof"
+	"time"
+)
+
+// The brokers, stores, and ways to use a SQL store.
+const (
+	onKafka      = "kafka"
+	onRabbitMQ   = "rabbitmq"
+	onServiceBus = "servicebus"
+
+	inPostgres = "postgres"
+	inRedis    = "redis"
+
+	inTx    = "tx"
+	queued  = "queued"
+	batches = "batches"
+)
+
+// trialVariable carries a trial to the process that runs it.
+const trialVariable = "SETTLE_BENCH_TRIAL"
+
+// A trial is one run of one client.
+type trial struct {
+	Client, Broker string
+	Shape          shape
+	Store, Mode    string
+
+	// Work is how long the handler sleeps, on average if Uneven is set.
+	Work   time.Duration
+	Uneven bool
+	// InFlight is how many handlers may run. Zero leaves each client at its best for a no-op.
+	InFlight, Receivers, Processes int
+	// Flaky fails every tenth message once.
+	Flaky, Decode, Telemetry bool
+	// PerSecond publishes at this rate during the run, and Sends leaves publishing to the client.
+	PerSecond int
+	Sends     bool
+	// Timing starts after Warm, or by default a second or an eighth of the messages, and lasts up to Span.
+	Warm, Span time.Duration
+
+	// The rest is filled in for each run.
+	URL, StoreURL, Group, Profile string
+	Sources                       []string
+}
+
+// A client consumes or sends until ctx ends, and tells the meter of each message.
+type client func(ctx context.Context, t trial, m *meter) error
+
+func clientFor(t trial) client {
+	return map[string]client{
+		"kafka/settle": settleClient, "rabbitmq/settle": settleClient, "servicebus/settle": settleClient,
+		"kafka/redrive": settleRedrive, "rabbitmq/redrive": settleRedrive, "servicebus/redrive": settleRedrive,
+		"kafka/publish": settlePublish, "rabbitmq/publish": settlePublish, "servicebus/publish": settlePublish,
+		"kafka/raw-publish": rawPublish, "rabbitmq/raw-publish": rawPublish, "servicebus/raw-publish": rawPublish,
+		"kafka/watermill": watermillKafka, "rabbitmq/watermill": watermillRabbitMQ,
+		"kafka/gocloud": gocloudKafka, "rabbitmq/gocloud": gocloudRabbitMQ, "servicebus/gocloud": gocloudServiceBus,
+		"kafka/raw": rawKafka, "rabbitmq/raw": rawRabbitMQ, "servicebus/raw": rawServiceBus,
+		"/settle": settleStore, "/raw": rawStore,
+	}[t.Broker+"/"+t.Client]
+}
+
+// drainLimit is how long a client gets to stop. A handler may be asleep for longer.
+const drainLimit = 2 * time.Second
+
+// runTrial is the life of a contender's process. It prints one [sample].
+func runTrial(spec string) error {
+	var t trial
+	if err := json.Unmarshal([]byte(spec), &t); err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancelCause(context.Background())
+	defer stop(nil)
+	m := newMeter(t)
+	go func() {
+		stop(cmp.Or(clientFor(t)(ctx, t, m), errors.New("the client stopped early")))
+		close(m.stopped)
+	}()
+
+	if t.Profile != "" {
+		file, err := os.Create(t.Profile)
+		if err == nil {
+			err = pprof.StartCPUProfile(file)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	s, err := m.measure(ctx)
+	pprof.StopCPUProfile()
+	if err != nil {
+		return fmt.Errorf("%s: %w", t.Client, err)
+	}
+
+	stop(nil)
+	began := time.Now()
+	select {
+	case <-m.stopped:
+	case <-time.After(drainLimit):
+	}
+	s.Drain = milliseconds(time.Since(began))
+	return json.NewEncoder(os.Stdout).Encode(s)
+}
