@@ -15,16 +15,17 @@ import (
 // value is ready to use.
 type Memory struct {
 	// Capacity is how many done messages it remembers at least; it may keep up to
-	// twice as many, in 50 to 100 bytes each. Zero means 100,000.
+	// twice as many, in about 40 bytes each. Zero means 100,000.
 	Capacity int
 
 	once  sync.Once
 	seeds [2]maphash.Seed
 
 	mu sync.Mutex
-	// running has a hash of each body, and so do recent and older, which hold done
-	// messages. When recent fills up it replaces older.
-	running, recent, older table
+	// running has half of each fingerprint, since a collision only makes a message wait.
+	running map[uint64]struct{}
+	// Done messages, with a hash of each body. When recent fills up it replaces older.
+	recent, older table
 }
 
 type memoryClaim struct {
@@ -42,6 +43,7 @@ func (s *Memory) Inbox(mode Mode) (Inbox, error) {
 	}
 	s.once.Do(func() {
 		s.seeds = [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}
+		s.running = map[uint64]struct{}{}
 	})
 	return memoryInbox{s}, nil
 }
@@ -84,7 +86,7 @@ func (s memoryInbox) DoBatch(ctx context.Context, keys []Key, batch []*handler.M
 func (s *Memory) claim(key Key, body []byte) (memoryClaim, error) {
 	fields := key.appendTo(make([]byte, 0, 128))
 	c := memoryClaim{
-		key:  fingerprint{maphash.Bytes(s.seeds[0], fields), maphash.Bytes(s.seeds[1], fields) | 1},
+		key:  fingerprint{maphash.Bytes(s.seeds[0], fields), maphash.Bytes(s.seeds[1], fields)},
 		body: maphash.Bytes(s.seeds[0], body),
 	}
 	s.mu.Lock()
@@ -99,21 +101,21 @@ func (s *Memory) claim(key Key, body []byte) (memoryClaim, error) {
 	if done {
 		return c, ErrConflict
 	}
-	if _, busy := s.running.get(c.key); busy {
+	if _, busy := s.running[c.key[0]]; busy {
 		return c, ErrBusy
 	}
-	s.running.add(c.key, c.body)
+	s.running[c.key[0]] = struct{}{}
 	return c, nil
 }
 
 func (s *Memory) finish(c memoryClaim, done bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.running.remove(c.key)
+	delete(s.running, c.key[0])
 	if !done {
 		return
 	}
-	if s.recent.count >= cmp.Or(s.Capacity, 100_000) {
+	if len(s.recent.entries) >= cmp.Or(s.Capacity, 100_000) {
 		s.older.empty()
 		s.recent, s.older = s.older, s.recent
 	}

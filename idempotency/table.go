@@ -1,70 +1,58 @@
 package idempotency
 
-// A fingerprint stands for a key in constant space and without pointers. Its second
-// word is never zero.
+// A fingerprint stands for a key in constant space and without pointers.
 type fingerprint [2]uint64
 
-// A table maps fingerprints to numbers by linear probing. Every message goes through
-// three of them, and a Go map, which would hash each hash again and take two cache
-// misses for each look-up, made that a fifth of the worker's time.
+// A table maps fingerprints to numbers, and never forgets just one. Every message
+// looks in two, nearly always in vain, so the part that is probed is kept small enough
+// for a processor's cache. With Go maps that was a fifth of the worker's time.
 type table struct {
-	slots []tableSlot // a power of two of them, at most half in use
-	count int
+	entries []tableEntry
+	// A slot is free if its tag is zero. Otherwise the tag is a byte of the key of the
+	// entry at its place. There are a power of two of them, at most half in use.
+	tags   []uint8
+	places []uint32
 }
 
-type tableSlot struct {
+type tableEntry struct {
 	key   fingerprint
 	value uint64
 }
 
-func (s *tableSlot) free() bool { return s.key[1] == 0 }
-
-// find returns the slot that has key, or else the free one where it belongs.
-func (t *table) find(key fingerprint) uint64 {
-	mask := uint64(len(t.slots) - 1)
-	i := key[0] & mask
-	for !t.slots[i].free() && t.slots[i].key != key {
-		i = (i + 1) & mask
-	}
-	return i
-}
+func (f fingerprint) tag() uint8 { return max(uint8(f[1]), 1) }
 
 func (t *table) get(key fingerprint) (uint64, bool) {
-	if t.count == 0 {
+	if len(t.entries) == 0 {
 		return 0, false
 	}
-	slot := &t.slots[t.find(key)]
-	return slot.value, !slot.free()
+	mask := uint64(len(t.tags) - 1)
+	for i := key[0] & mask; t.tags[i] != 0; i = (i + 1) & mask {
+		if t.tags[i] == key.tag() && t.entries[t.places[i]].key == key {
+			return t.entries[t.places[i]].value, true
+		}
+	}
+	return 0, false
 }
 
 // add takes a key that is not in the table.
 func (t *table) add(key fingerprint, value uint64) {
-	if t.count++; 2*t.count > len(t.slots) {
-		old := t.slots
-		t.slots = make([]tableSlot, max(2*len(old), 64))
-		for _, slot := range old {
-			if !slot.free() {
-				t.slots[t.find(slot.key)] = slot
-			}
-		}
+	from := len(t.entries)
+	if t.entries = append(t.entries, tableEntry{key, value}); 2*len(t.entries) > len(t.tags) {
+		size := max(2*len(t.tags), 64)
+		from, t.tags, t.places = 0, make([]uint8, size), make([]uint32, size)
 	}
-	t.slots[t.find(key)] = tableSlot{key, value}
-}
-
-// remove takes a key that is in the table, and puts back those that had probed past it.
-func (t *table) remove(key fingerprint) {
-	t.count--
-	mask := uint64(len(t.slots) - 1)
-	i := t.find(key)
-	t.slots[i] = tableSlot{}
-	for i = (i + 1) & mask; !t.slots[i].free(); i = (i + 1) & mask {
-		slot := t.slots[i]
-		t.slots[i] = tableSlot{}
-		t.slots[t.find(slot.key)] = slot
+	mask := uint64(len(t.tags) - 1)
+	for place := from; place < len(t.entries); place++ {
+		key := t.entries[place].key
+		i := key[0] & mask
+		for t.tags[i] != 0 {
+			i = (i + 1) & mask
+		}
+		t.tags[i], t.places[i] = key.tag(), uint32(place)
 	}
 }
 
 func (t *table) empty() {
-	clear(t.slots)
-	t.count = 0
+	clear(t.tags)
+	t.entries = t.entries[:0]
 }
