@@ -245,3 +245,19 @@ func TestTLS(t *testing.T) {
 		t.Errorf("with an unknown authority, got %v", err)
 	}
 }
+
+func TestPublishFollowsOverriddenNames(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name, nil)
+	b.exchange(b.name+".events", "paid", b.name)
+	tr := connect(t, rabbitmq.Config{URL: b.url, Sources: map[string]rabbitmq.SourceConfig{
+		b.name + "-work": {Queue: b.name}, b.name + "-topic": {Exchange: b.name + ".events"}, b.name: {Exchange: b.name + ".events"},
+	}})
+	for destination, exchange := range map[string]string{b.name + "-work": "", b.name + "-topic": b.name + ".events", b.name: ""} {
+		check(t, tr.Publish(t.Context(), destination, handler.Outgoing{Type: "paid"}))
+		if got := b.take(b.name).Exchange; got != exchange {
+			t.Errorf("a message for %s came through exchange %q, want %q", destination, got, exchange)
+		}
+	}
+}

@@ -19,23 +19,24 @@ import (
 const RoutingKeyHeader = "rabbitmq-routing-key"
 
 // Publish sends persistent messages to the exchange called destination if there
-// is one, and otherwise to the queue. A message that reaches no queue is an error
-// that wraps [transport.ErrNotFound].
+// is one, and otherwise to the queue. A destination in [Config.Sources] stands for
+// its Queue, or if it has none, its Exchange. A message that reaches no queue is
+// an error that wraps [transport.ErrNotFound].
 func (t *Transport) Publish(ctx context.Context, destination string, messages ...handler.Outgoing) error {
 	messages, err := transport.Prepare(destination, messages, true)
-	if err = cmp.Or(err, checkName(destination)); err != nil || len(messages) == 0 {
+	named := t.config.Sources[destination]
+	if err = cmp.Or(err, checkName(destination), checkName(named.Exchange)); err != nil || len(messages) == 0 {
 		return wrap(err)
 	}
-	isExchange, err := t.isExchange(ctx, destination)
+	to, err := t.resolve(ctx, destination)
 	if err != nil {
 		return wrap(err)
 	}
 	now := time.Now()
 	batch := make([]publication, len(messages))
 	for i, m := range messages {
-		to := route{key: destination}
-		if isExchange {
-			to = route{destination, cmp.Or(m.Headers.Text(RoutingKeyHeader), m.Type)}
+		if to.exchange != "" {
+			to.key = cmp.Or(m.Headers.Text(RoutingKeyHeader), m.Type)
 		}
 		headers, err := toTable(m.Headers)
 		if err != nil {
@@ -56,15 +57,29 @@ func (t *Transport) Publish(ctx context.Context, destination string, messages ..
 	return wrap(err)
 }
 
-func (t *Transport) isExchange(ctx context.Context, name string) (bool, error) {
-	if known, ok := t.routes.Load(name); ok {
-		return known == true, nil
+// resolve gives a route to a queue, or one to an exchange that lacks its key.
+func (t *Transport) resolve(ctx context.Context, destination string) (route, error) {
+	if known, ok := t.routes.Load(destination); ok {
+		return known.(route), nil
 	}
-	found, err := inControl(ctx, t, func(s *session) (bool, error) {
-		return s.exists(entity{name: name, exchangeType: amqp.ExchangeTopic})
+	to, err := inControl(ctx, t, func(s *session) (route, error) {
+		queue, named := route{key: destination}, t.config.Sources[destination]
+		switch {
+		case named.Queue != "":
+			return route{key: named.Queue}, nil
+		case named.Exchange != "":
+			if found, err := s.exists(entity{name: destination}); found || err != nil {
+				return queue, err
+			}
+			return route{exchange: named.Exchange}, nil
+		}
+		if found, err := s.exists(entity{name: destination, exchangeType: amqp.ExchangeTopic}); !found {
+			return queue, err
+		}
+		return route{exchange: destination}, nil
 	})
 	if err == nil {
-		t.routes.Store(name, found)
+		t.routes.Store(destination, to)
 	}
-	return found, err
+	return to, err
 }

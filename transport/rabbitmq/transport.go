@@ -30,7 +30,7 @@ type Transport struct {
 	preferred atomic.Int64 // the endpoint that last answered
 
 	publishing, control sharedConnection
-	routes              sync.Map // destination name to whether it is an exchange
+	routes              sync.Map // destination name to route
 
 	mu          sync.Mutex
 	closed      bool
