@@ -111,7 +111,7 @@ func (c *Config) newTransport() (transport.Transport, error) {
 	return t, nil
 }
 
-// configuredSources lists the sources in the broker's section that only a consumer has a use for.
+// configuredSources lists the sources in the broker's section.
 func (c *Config) configuredSources() []string {
 	switch s := c.settings; brokerKind(s.Broker) {
 	case "rabbitmq":
@@ -119,10 +119,7 @@ func (c *Config) configuredSources() []string {
 	case "kafka":
 		return slices.Sorted(maps.Keys(s.Kafka.Sources))
 	case "servicebus":
-		return slices.DeleteFunc(slices.Sorted(maps.Keys(s.ServiceBus.Sources)), func(name string) bool {
-			source := s.ServiceBus.Sources[name]
-			return source == servicebus.SourceConfig{Entity: source.Entity} // it may rename what is only published to
-		})
+		return slices.Sorted(maps.Keys(s.ServiceBus.Sources))
 	}
 	return nil
 }

@@ -154,7 +154,7 @@ func Load(options Options) (*Config, error) {
 	c.choose("broker", &s.Broker, options.Broker, defaults.Broker)
 	c.choose("store", &s.Store, "", defaults.Store)
 	c.choose("listen", &s.Listen, "", defaults.Listen)
-	if err := errors.Join(c.chooseProvision(), c.file.Need("grace", "consumers")); err != nil {
+	if err := errors.Join(c.chooseProvision(), c.file.Need("grace", "consumers", "destinations")); err != nil {
 		return nil, wrap(err)
 	}
 	return c, nil

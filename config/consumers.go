@@ -19,12 +19,10 @@ func (c *Config) Consumers() ([]worker.Consumer, error) {
 	var errs []error
 	for _, name := range slices.Sorted(maps.Keys(c.settings.Consumers)) {
 		o, consumer := c.settings.Consumers[name], worker.Consumer{Name: name, Source: name}
-		switch {
-		case o.Source == nil && strings.Contains(name, "."):
+		if o.Source == nil && strings.Contains(name, ".") {
 			errs = append(errs, c.file.At(errors.New("the name may be a source, or a source and a group; add source, and group if it has one"), "consumers", name))
-		default:
-			errs = append(errs, c.override(&consumer))
 		}
+		errs = append(errs, c.override(&consumer))
 		consumers = append(consumers, consumer)
 	}
 	if err := errors.Join(errs...); err != nil {
@@ -41,7 +39,8 @@ func (c *Config) Plan(consumer worker.Consumer) transport.Plan {
 // configure is the worker's [worker.Config.Configure].
 func (c *Config) configure(consumers []worker.Consumer) error {
 	var errs []error
-	var names, sources []string
+	var names []string
+	sources := slices.Clone(c.settings.Destinations)
 	for i := range consumers {
 		consumer := &consumers[i]
 		if c.settings.Consumers[consumer.Name].Batch != nil && consumer.Batch == (worker.Batch{}) {
@@ -53,7 +52,7 @@ func (c *Config) configure(consumers []worker.Consumer) error {
 	}
 	errs = append(errs,
 		c.unmatched(slices.Sorted(maps.Keys(c.settings.Consumers)), names, "no consumer has this name", "consumers"),
-		c.unmatched(c.configuredSources(), sources, "no consumer has this source and group", brokerKind(c.settings.Broker), "sources"))
+		c.unmatched(c.configuredSources(), sources, "this is no consumer's source or source.group, and is not in destinations", brokerKind(c.settings.Broker), "sources"))
 	return wrap(errors.Join(errs...))
 }
 

@@ -32,6 +32,9 @@ type settings struct {
 	Grace time.Duration `yaml:"grace"`
 	// Consumers overrides what the code declares, by consumer name.
 	Consumers map[string]override `yaml:"consumers"`
+	// Destinations lists the names that the code only publishes to, so that a broker's
+	// sources may rename them although no consumer has them.
+	Destinations []string `yaml:"destinations"`
 
 	// RabbitMQ applies if the broker is amqp:// or amqps://.
 	RabbitMQ rabbitMQSection `yaml:"rabbitmq"`

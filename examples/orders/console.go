@@ -28,9 +28,6 @@ func runConsole(ctx context.Context) error {
 	defer broker.Close()
 	w := worker.New(broker, worker.Config{Logger: slog.New(slog.DiscardHandler)})
 	w.Handle(worker.Consumer{Source: "orders", Retry: retry.Policy{MaxAttempts: 3, Initial: 20 * time.Millisecond}}, handler.JSON(chargeBadly))
-	if err := w.Publish(ctx, "orders", badDay()...); err != nil {
-		return err
-	}
 
 	token := rand.Text()
 	pages, err := console.New(console.Config{
@@ -46,21 +43,33 @@ func runConsole(ctx context.Context) error {
 		return err
 	}
 	defer pages.Close()
+
+	return runWhile(ctx, w, func(ctx context.Context, w *worker.Worker) error {
+		day := badDay()
+		fmt.Printf("Placing %d orders...\n", len(day))
+		if err := w.Publish(ctx, "orders", day...); err != nil {
+			return err
+		}
+		if _, err := awaitDeadLetter(ctx, w, day[len(day)-1].ID); err != nil {
+			return err
+		}
+		return serve(ctx, pages, token)
+	})
+}
+
+func serve(ctx context.Context, pages http.Handler, token string) error {
 	socket, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
 	}
 	fmt.Printf("Open http://%s/?token=%s\n", socket.Addr(), token)
 	fmt.Println("The gateway is back, so its letters succeed if you redrive them. Ctrl-C stops.")
-
-	return runWhile(ctx, w, func(ctx context.Context, _ *worker.Worker) error {
-		server := &http.Server{Handler: pages, ReadHeaderTimeout: 10 * time.Second}
-		defer context.AfterFunc(ctx, func() { server.Close() })()
-		if err := server.Serve(socket); !errors.Is(err, http.ErrServerClosed) {
-			return err
-		}
-		return nil
-	})
+	server := &http.Server{Handler: pages, ReadHeaderTimeout: 10 * time.Second}
+	defer context.AfterFunc(ctx, func() { server.Close() })()
+	if err := server.Serve(socket); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
 }
 
 func chargeBadly(ctx context.Context, o order) error {
@@ -79,16 +88,17 @@ func chargeBadly(ctx context.Context, o order) error {
 	return nil
 }
 
-// badDay returns orders that fail in six ways, and arrive over some seconds.
+// badDay returns orders that arrive over three seconds. They fail in six ways, and the last is one that fails.
 func badDay() []handler.Outgoing {
 	items := []string{"book", "lamp", "sofa", "kettle", "rug"}
+	const last = 599
 	var day []handler.Outgoing
-	for n := range 600 {
+	for n := range last + 1 {
 		o := order{Item: items[n%len(items)], Quantity: 1 + n%4, Card: "good"}
 		switch {
 		case n >= 200 && n < 440:
 			o.Card = "flaky"
-		case n%9 == 0:
+		case n%9 == 0 || n == last:
 			o.Card = "expired"
 		case n%17 == 0:
 			o.Card = "gift"

@@ -43,7 +43,7 @@ func target(n *yaml.Node) *yaml.Node {
 func (d *decoder) decode(n *yaml.Node, v reflect.Value, s setting) {
 	n = target(n)
 	switch {
-	case !strings.HasPrefix(n.ShortTag(), "!!") || n.ShortTag() == "!!binary":
+	case n.Style&yaml.TaggedStyle != 0:
 		d.fail(s, errors.New("a leading ! makes a YAML tag; put quotes around the value"))
 	case v.Kind() == reflect.Pointer && v.Type().Elem().Kind() == reflect.Struct:
 		v.Set(reflect.New(v.Type().Elem()))
