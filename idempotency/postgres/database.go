@@ -72,6 +72,8 @@ func newDatabase(pool *pgxpool.Pool, timeout time.Duration) *database {
 	}
 }
 
+func (d *database) Width() int { return cap(d.slots) }
+
 func (d *database) Begin(ctx context.Context, opening sqlstore.Opening) (sqlstore.Tx, int64, error) {
 	if ctx.Err() != nil {
 		return nil, 0, context.Cause(ctx)

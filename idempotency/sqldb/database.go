@@ -78,6 +78,8 @@ func (d *database) Exec(ctx context.Context, st sqlstore.Statement) (int64, erro
 	return d.session.Exec(ctx, st)
 }
 
+func (d *database) Width() int { return cap(d.slots) }
+
 func (d *database) Begin(ctx context.Context, opening sqlstore.Opening) (sqlstore.Tx, int64, error) {
 	if err := d.enter(ctx); err != nil {
 		return nil, 0, err

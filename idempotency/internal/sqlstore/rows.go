@@ -75,20 +75,35 @@ func (s *Store) busyIfContended(err error, results []error) error {
 // claims is the table as an [inbox.ClaimStore].
 type claims struct{ *Store }
 
-func (c claims) Take(ctx context.Context, owner inbox.Owner, records []inbox.Record, results []error) error {
-	inserted, err := c.exec(ctx, c.sql.insert(owner, records, false).Insert)
-	if err == nil && inserted != int64(len(records)) {
-		err = c.resolve(ctx, c.db, owner, records, results, false)
+// inTurn keeps the wait for a small pool out of call's timeout, where it would
+// pass for an outage.
+func (c claims) inTurn(ctx context.Context, call func() error) error {
+	select {
+	case c.turns <- struct{}{}:
+		defer func() { <-c.turns }()
+		return call()
+	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
-	return c.busyIfContended(err, results)
 }
 
+func (c claims) Take(ctx context.Context, owner inbox.Owner, records []inbox.Record, results []error) error {
+	return c.inTurn(ctx, func() error {
+		inserted, err := c.exec(ctx, c.sql.insert(owner, records, false).Insert)
+		if err == nil && inserted != int64(len(records)) {
+			err = c.resolve(ctx, c.db, owner, records, results, false)
+		}
+		return c.busyIfContended(err, results)
+	})
+}
+
+// Renew cannot afford to wait its turn.
 func (c claims) Renew(ctx context.Context, owner inbox.Owner, records []inbox.Record) error {
 	return c.extend(ctx, owner, records, false)
 }
 
 func (c claims) Complete(ctx context.Context, owner inbox.Owner, records []inbox.Record) error {
-	return c.extend(ctx, owner, records, true)
+	return c.inTurn(ctx, func() error { return c.extend(ctx, owner, records, true) })
 }
 
 func (c claims) extend(ctx context.Context, owner inbox.Owner, records []inbox.Record, done bool) error {
@@ -110,6 +125,8 @@ func (c claims) extend(ctx context.Context, owner inbox.Owner, records []inbox.R
 }
 
 func (c claims) Release(ctx context.Context, owner inbox.Owner, records []inbox.Record) error {
-	_, err := c.exec(ctx, c.sql.release(owner, records))
-	return err
+	return c.inTurn(ctx, func() error {
+		_, err := c.exec(ctx, c.sql.release(owner, records))
+		return err
+	})
 }

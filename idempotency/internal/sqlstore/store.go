@@ -25,6 +25,8 @@ type DB interface {
 	// Begin waits for its turn for as long as ctx lasts, then opens a transaction
 	// within [Config.Timeout]. It returns the number of rows inserted.
 	Begin(context.Context, Opening) (Tx, int64, error)
+	// Width is how many connections the store may keep busy.
+	Width() int
 }
 
 // A Store is one inbox table.
@@ -34,6 +36,8 @@ type Store struct {
 	config  Config
 	sql     *statements
 	running inbox.Running
+	// turns queues the calls of claim mode.
+	turns chan struct{}
 
 	stop    context.CancelFunc
 	sweeper sync.WaitGroup
@@ -50,7 +54,7 @@ func New(ctx context.Context, db DB, d Dialect, c Config) (*Store, error) {
 			return nil, d.StartError(err)
 		}
 	}
-	s := &Store{db: db, dialect: d, config: c, sql: newStatements(d, c, lockTimeout)}
+	s := &Store{db: db, dialect: d, config: c, sql: newStatements(d, c, lockTimeout), turns: make(chan struct{}, db.Width())}
 	if err := s.prepare(ctx); err != nil {
 		return nil, err
 	}

@@ -230,6 +230,23 @@ func TestHandlersThatAlsoUseThePoolDoNotDeadlock(t *testing.T) {
 	})
 }
 
+func TestWaitingForASmallPoolIsNoOutage(t *testing.T) {
+	s := postgresDB.site(t)
+	s.run(fmt.Sprintf(`create function %[1]s() returns trigger language plpgsql as 'begin perform pg_sleep(0.2); return new; end';
+		create trigger slow before insert on %[1]s for each row execute function %[1]s()`, s.table))
+	defer s.run("drop function " + s.table + " cascade")
+	inbox := s.inbox(idempotency.Claim, sqldb.Config{MaxConns: 1, Timeout: 3 * time.Second, Lease: time.Hour})
+	var deliveries sync.WaitGroup
+	for i := range 20 {
+		deliveries.Go(func() {
+			if err := do(t.Context(), inbox, strconv.Itoa(i), succeed); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	deliveries.Wait()
+}
+
 func holdTransaction(ctx context.Context) error {
 	s := &site{backend: backend(os.Getenv("BACKEND")), effects: os.Getenv("TABLE") + "_effects"}
 	store, err := s.open(ctx, os.Getenv("URL"), sqldb.Config{Table: os.Getenv("TABLE"), IdleTimeout: 2 * time.Second})
