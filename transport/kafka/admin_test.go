@@ -83,6 +83,19 @@ func TestProvisionCreatesWhatEntitiesListsAndCheckCreatesNothing(t *testing.T) {
 	})
 }
 
+func TestSideTopicsFollowARenamedTopicAndGroup(t *testing.T) {
+	source := transport.Source{Name: "orders"}
+	for want, settings := range map[string]kafka.SourceConfig{
+		"prod.orders prod.orders.dlq prod.orders.retry.1s": {Topic: "prod.orders"},
+		"audit orders.audit.dlq orders.audit.retry.1s":     {Group: "audit"},
+	} {
+		k := (&cluster{url: "kafka://127.0.0.1:1"}).connect(t, withSource(source, settings)) // is never dialled
+		e, err := k.Entities(source, plan())
+		check(t, err)
+		same(t, "names", e[1].Name+" "+e[2].Name+" "+e[4].Name, want)
+	}
+}
+
 func TestCheckFindsSettingsThatLoseOrStallMessages(t *testing.T) {
 	t.Parallel()
 	onBoth(t, func(t *testing.T, c *cluster) {

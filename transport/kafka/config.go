@@ -51,11 +51,12 @@ type Config struct {
 }
 
 // SourceConfig overrides names and settings for one source. The defaults are
-// given for Source{Name: "orders", Group: "billing"}.
+// given for Source{Name: "orders", Group: "billing"}. Those of the side topics
+// follow Topic and Group when these are set.
 type SourceConfig struct {
 	// Topic is what is consumed: "orders".
 	Topic string `yaml:"topic"`
-	// Group is the consumer group: "billing", or for a source without one, its name.
+	// Group is the consumer group: "billing", or for a source without one, the topic's name.
 	Group string `yaml:"group"`
 	// RetryPrefix starts the names of the retry topics, before ".1s" and the like:
 	// "orders.billing.retry".

@@ -33,9 +33,11 @@ func (t *Transport) layout(source transport.Source) (*layout, error) {
 	l := &layout{SourceConfig: t.config.Sources[source.String()], source: source}
 	l.ownsDeadLetters = l.DeadLetterTopic == ""
 	l.Topic = cmp.Or(l.Topic, source.Name)
-	l.Group = cmp.Or(l.Group, source.Group, source.Name)
-	l.RetryPrefix = cmp.Or(l.RetryPrefix, source.String()+".retry")
-	l.DeadLetterTopic = cmp.Or(l.DeadLetterTopic, source.String()+".dlq")
+	// Defaults follow the names on the broker, so that two stages of one service share nothing.
+	actual := transport.Source{Name: l.Topic, Group: cmp.Or(l.Group, source.Group)}
+	l.Group = cmp.Or(actual.Group, actual.Name)
+	l.RetryPrefix = cmp.Or(l.RetryPrefix, actual.String()+".retry")
+	l.DeadLetterTopic = cmp.Or(l.DeadLetterTopic, actual.String()+".dlq")
 	l.StateTopic = cmp.Or(l.StateTopic, l.DeadLetterTopic+".state")
 	for _, tier := range transport.Tiers() {
 		l.tiers = append(l.tiers, l.tierTopic(tier))

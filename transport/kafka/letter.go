@@ -27,7 +27,7 @@ func (l *layout) letter(t *topic, r *kgo.Record) *deadletter.Letter {
 		letter.Foreign = record.Source != l.source.Name || record.Group != l.source.Group
 	} else if record.Reason == "" && (readSpring(letter) || readConnect(letter)) {
 		// A source without a group says nothing of what the other framework's was called.
-		otherGroup := record.Group != "" && record.Group != l.Group && l.Group != l.source.Name
+		otherGroup := record.Group != "" && record.Group != l.Group && l.Group != l.Topic
 		letter.Foreign = record.Source != "" && record.Source != l.Topic || otherGroup
 	}
 	record.Reason = cmp.Or(record.Reason, reasonUnknown)
