@@ -106,8 +106,8 @@ func (c *claim) finished(ctx context.Context) (bool, error) {
 		if sequence > c.next {
 			c.next, c.progress = sequence, time.Now()
 		}
-		if time.Since(c.progress) > 2*c.lockTime+callTimeout || len(c.passed) > maxPassed {
-			return false, fmt.Errorf("servicebus: %s: %w: the rest are locked by another reader, or lie behind too many that stay", c.entity, deadletter.ErrPartial)
+		if time.Since(c.progress) > 2*c.lockTime+closeTimeout || len(c.passed) > maxPassed {
+			return false, fmt.Errorf("servicebus: %s: %w: the rest are locked by another reader, or lie behind too many that stay; raise LockDuration, or deal with the oldest first", c.entity, deadletter.ErrPartial)
 		}
 		return false, nil
 	}

@@ -54,6 +54,7 @@ func TestConformance(t *testing.T) {
 				}
 			}
 			transporttest.Run(t, transporttest.Harness{
+				Parallel:           5,
 				Skip:               s.skips(),
 				Setup:              s.setUp,
 				Groups:             s.subscription,

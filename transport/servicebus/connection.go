@@ -35,6 +35,8 @@ type connection struct {
 	socket *tap.Conn
 }
 
+var errReset = errors.New("the SDK closed it, after an error on one of its links")
+
 // A connectionError says why a connection ended.
 type connectionError struct{ cause error }
 
@@ -51,7 +53,12 @@ func (t *Transport) connect(hooks tap.Hooks) (c *connection, err error) {
 	}
 	c = &connection{}
 	c.life, c.end = context.WithCancelCause(context.Background())
-	hooks.Ended = c.fail
+	hooks.Ended = func(err error) {
+		if errors.Is(err, net.ErrClosed) {
+			err = errReset // any other closer has given its own cause first
+		}
+		c.fail(err)
+	}
 	options := &azservicebus.ClientOptions{
 		ApplicationID: "settle",
 		RetryOptions:  azservicebus.RetryOptions{MaxRetries: -1},

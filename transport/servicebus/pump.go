@@ -3,6 +3,7 @@ package servicebus
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -15,17 +16,9 @@ const (
 	// firstCredit is what a link starts with. It grows by one for each message that
 	// arrives, so a process that is about to die takes few messages with it.
 	firstCredit = 32
-	// suspectAfter is how many deliveries must have ended in silence for a message to be a suspect.
-	suspectAfter = 3
-	// suspectPatience is how long a suspect keeps others out.
-	suspectPatience = 10 * time.Second
 )
 
 // A pump keeps credit flowing to an entity without sessions.
-//
-// Each crash costs every message in the process a delivery. So that the broker's limit
-// ends only the one that is to blame, suspects are held one at a time at first, and
-// the others are released, which costs nothing.
 type pump struct {
 	r       *receiver
 	entity  entity
@@ -33,10 +26,11 @@ type pump struct {
 	share   int              // the most credit that it may have out
 	forever *transport.Lease // covers all messages that the broker has already forgotten
 
-	changed chan struct{}
-	seen    int
-	largest int // a recent message size
-	losses  int // how many of the last message's deliveries ended in silence
+	changed  chan struct{}
+	lockTime time.Duration
+	seen     int
+	largest  int // a recent message size
+	losses   int // how many of the last message's deliveries ended in silence
 
 	mu       sync.Mutex
 	suspects map[*receipt]time.Time
@@ -54,6 +48,7 @@ type offer struct {
 }
 
 func (p *pump) run(intake context.Context, sink transport.Sink) {
+	p.awaitStrays(intake, sink)
 	offers := make(chan offer)
 	var asking sync.WaitGroup
 	defer asking.Wait()
@@ -70,6 +65,19 @@ func (p *pump) run(intake context.Context, sink transport.Sink) {
 			return
 		}
 	}
+}
+
+// awaitStrays takes nothing while earlier messages are locked to a link that broke, since
+// later ones with their keys would overtake them. Unlocking those that are known would
+// not do, as others were on their way.
+func (p *pump) awaitStrays(intake context.Context, sink transport.Sink) {
+	until, ok := p.r.t.strays.Load(p.entity)
+	if !ok || time.Until(until.(time.Time)) <= 0 {
+		return
+	}
+	sink.Report(fmt.Errorf("servicebus: %s: to keep keys in order, waiting for the locks of a broken link to run out; sessions or a shorter LockDuration avoid this", p.entity))
+	sleep(intake, time.Until(until.(time.Time)))
+	sink.Report(nil)
 }
 
 // ask has a goroutine of its own, since messages can arrive while Room waits.
@@ -206,6 +214,8 @@ func (p *pump) lock(ctx context.Context, c *receipt) *transport.Lease {
 			return nil
 		}
 	}
+	p.lockTime = max(p.lockTime, ttl)
+	c.lockTime = p.lockTime
 	return transport.NewExpiringLease(ttl, renew)
 }
 
@@ -219,36 +229,6 @@ func (t *Transport) renew(ctx context.Context, link *azservicebus.Receiver, m *a
 		}
 		return t.clock.granted(*m.LockedUntil, asked), nil
 	})
-}
-
-// screen reports whether the message may be held now.
-func (p *pump) screen(c *receipt) bool {
-	if p.losses = unexplained(c); p.losses < suspectAfter {
-		return true
-	}
-	if p.roomForSuspects() <= 0 {
-		return false
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.suspects[c] = time.Now()
-	return true
-}
-
-// roomForSuspects grows as suspects turn out to be harmless.
-func (p *pump) roomForSuspects() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for c, since := range p.suspects {
-		if time.Since(since) > suspectPatience {
-			delete(p.suspects, c)
-			p.cleared++
-		}
-	}
-	if p.losses >= 2*suspectAfter { // near the broker's default limit
-		return 1 - len(p.suspects)
-	}
-	return 1 + p.cleared/8 - len(p.suspects)
 }
 
 func (p *pump) marks() markStore {

@@ -105,6 +105,8 @@ type receipt struct {
 	holder   holder
 	entity   entity
 	size     int
+	lockTime time.Duration // how long its own lock lasts, or zero if it has none
+	keyed    atomic.Bool
 
 	// settling is set by the first action that gives the message up. The SDK reports
 	// success for a second, even if the first failed.
@@ -148,6 +150,7 @@ func (r *receiver) deliver(ctx context.Context, sink transport.Sink, receipts ..
 	r.mu.Lock()
 	for i, c := range receipts {
 		deliveries[i] = &c.delivery
+		c.keyed.Store(r.plan.Ordered && c.delivery.Message.Key != "")
 		r.held[c] = struct{}{}
 		r.heldBytes += c.size
 		if r.life.Err() != nil {
@@ -156,10 +159,19 @@ func (r *receiver) deliver(ctx context.Context, sink transport.Sink, receipts ..
 	}
 	r.mu.Unlock()
 	sink.Deliver(deliveries...)
+	for _, c := range receipts { // by now the worker has applied Consumer.Key
+		c.keyed.Store(r.plan.Ordered && c.delivery.Message.Key != "")
+	}
 	r.delivered.Add(int64(len(deliveries)))
 }
 
-func (r *receiver) lose(c *receipt) { c.lease.Lose(context.Cause(r.life)) }
+func (r *receiver) lose(c *receipt) {
+	c.lease.Lose(context.Cause(r.life))
+	if c.keyed.Load() && !c.settling.Load() && c.lockTime > 0 {
+		r.t.strays.Store(c.entity, time.Now().Add(c.lockTime+time.Second))
+	}
+	r.t.survived.add(c)
+}
 
 func (r *receiver) forget(c *receipt) {
 	r.mu.Lock()
@@ -193,6 +205,7 @@ func (r *receiver) sweep() {
 	for sleep(r.life, time.Second) {
 		for _, c := range r.holdings() {
 			if c.lease.Err() != nil {
+				r.t.survived.add(c)
 				r.forget(c)
 			}
 		}

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -32,6 +33,9 @@ type Transport struct {
 	web        *http.Transport
 	clock      brokerClock
 	closed     atomic.Bool
+	// strays maps an entity to the time until which a broken link has keyed messages locked.
+	strays   sync.Map
+	survived survivals
 
 	senders pool[*azservicebus.Sender]
 	// readers peek, and hold no messages.

@@ -52,6 +52,7 @@ func (r *receiver) settleInOrder(ctx context.Context, settlements []transport.Se
 		failed = failed || s.Err != nil
 		if errors.Is(s.Err, transport.ErrLeaseLost) {
 			c.lease.Lose(s.Err)
+			r.t.survived.add(c)
 			r.forget(c)
 		}
 	}

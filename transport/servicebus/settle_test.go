@@ -206,6 +206,38 @@ func TestStoppingInGoodOrderSpendsNoDelivery(t *testing.T) {
 	}
 }
 
+func TestLocksLostWithoutACrashMakeNoSuspects(t *testing.T) {
+	t.Parallel()
+	const total = 20
+	n := startQueue(t, sbtest.Queue{})
+	n.publish("orders", total, 0)
+	for round := range 6 {
+		l := open(t, n.client, orders())
+		l.await(t, total)
+		l.stop()
+		l.crash()
+		testenv.Eventually(t, "the locks to end", func() bool { check(t, n.ExpireLocks("orders")); return n.counts("orders").Locked == 0 })
+		if releases := n.Calls(sbtest.OpRelease, "orders"); releases > 0 {
+			t.Fatalf("after %d lost links, %d messages were turned away", round, releases)
+		}
+	}
+}
+
+func TestAKeyKeepsItsOrderThroughABrokenConnection(t *testing.T) {
+	t.Parallel()
+	n := startQueue(t, sbtest.Queue{LockDuration: 3 * time.Second})
+	n.publish("orders", 1, 1)
+	l := open(t, n.client, orders())
+	l.nth(0)
+	n.CutConnections()
+	<-l.ended
+	l.close()
+	check(t, n.client.Publish(t.Context(), "orders", handler.Outgoing{ID: "later", Key: "key-0"}))
+	if first := open(t, n.client, orders()).nth(0).Message.ID; first != "0" {
+		t.Errorf("%q overtook the message that was still locked", first)
+	}
+}
+
 func TestAReleasedMarkComesBackWithListenAlone(t *testing.T) {
 	t.Parallel()
 	n := startQueue(t, sbtest.Queue{})

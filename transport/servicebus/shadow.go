@@ -49,6 +49,9 @@ func (s *shadow) use(ctx context.Context, fn func() error) error {
 	}
 	return explain(persist(ctx, again, func() (err error) {
 		if s.link == nil {
+			// An accept that is left half done can make the SDK reset the connection, which other sessions share.
+			ctx, cancel := context.WithTimeout(s.conn.life, callTimeout)
+			defer cancel()
 			if s.link, err = s.entity.accept(ctx, s.conn.client, shadowID(s.of)); err != nil {
 				return err
 			}
