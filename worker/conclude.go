@@ -88,6 +88,7 @@ func (s *scheduler) conclude(it *item, v *middleware.Verdict) {
 	s.counts.outcomes[decision]++
 	s.pace.observe(it, v)
 	it.ran = true
+	it.acquit(v)
 	if decision != middleware.Busy {
 		it.stalls = 0
 	}

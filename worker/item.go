@@ -49,12 +49,13 @@ type item struct {
 	// stalls counts waits in a row that were not the message's fault.
 	stalls int
 
-	aside    bool // delayed, and so outside its key's order until it is due
-	lingers  bool // counted in scheduler.lingering
-	ran      bool
-	marked   bool // its mark is on the broker, or should be
-	watched  bool // this worker is among its mark's runners on the broker
-	distinct bool // a conflict that an operator chose to run
+	aside     bool // delayed, and so outside its key's order until it is due
+	lingers   bool // counted in scheduler.lingering
+	ran       bool
+	acquitted bool // its handler has returned in this process
+	marked    bool // its mark is on the broker, or should be
+	watched   bool // this worker is among its mark's runners on the broker
+	distinct  bool // a conflict that an operator chose to run
 	// refusal stands in for the handler's result when it must not run.
 	refusal error
 	trace   handler.Headers

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -55,7 +56,7 @@ func (s *scheduler) needsWatching(it *item) bool {
 	if !it.Redelivered && it.Mark == nil {
 		return false
 	}
-	doubtful := it.Redelivered && !it.ran || len(it.mark().Runners) > 0
+	doubtful := it.Redelivered && !it.acquitted || len(it.mark().Runners) > 0
 	return doubtful && it.tenure.link.traits.Marks && s.refusal(it) == nil
 }
 
@@ -80,10 +81,23 @@ func (s *scheduler) watch(items []*item) {
 		<-done
 	}
 
-	// What is stored next comes after the handler has returned.
+	// What is stored next comes after the run.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, it := range watched {
+		mark := it.mark()
+		mark.Runners = s.casualties(it)
+		it.Mark = &mark
+	}
+}
+
+// acquit clears the item of suspicion after a run, unless the handler was not put to the
+// test. The claim of a process that died makes a message busy for a while after each crash.
+func (it *item) acquit(v *middleware.Verdict) {
+	if v != nil && (v.Decision == middleware.Busy || errors.Is(v, handler.ErrSkipped) && v.Decision == middleware.Interrupted) {
+		return
+	}
+	if it.acquitted = true; it.watched {
 		mark := it.mark()
 		mark.Runners = nil
 		it.Mark = &mark

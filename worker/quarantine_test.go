@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/idempotency"
 	"github.com/settle/settle/transport/memory"
 	"github.com/settle/settle/worker"
 )
@@ -114,4 +115,53 @@ func TestRefusedMarksDoNotStopWork(t *testing.T) {
 		pass(time.Minute)
 		want(r, "done", r.succeeded(), "a")
 	})
+}
+
+// claimedUntil is a store in which a process that died still has its claims.
+type claimedUntil time.Time
+
+func (c claimedUntil) Inbox(idempotency.Mode) (idempotency.Inbox, error) { return c, nil }
+
+func (claimedUntil) Transactional() bool { return false }
+
+func (c claimedUntil) Do(ctx context.Context, _ idempotency.Key, m *handler.Message, h handler.Handler) error {
+	if time.Until(time.Time(c)) > 0 {
+		return idempotency.ErrBusy
+	}
+	return h.Handle(ctx, m)
+}
+
+func (c claimedUntil) DoBatch(ctx context.Context, _ []idempotency.Key, batch []*handler.Message, h handler.BatchHandler, results []error) error {
+	if time.Until(time.Time(c)) > 0 {
+		results[0] = idempotency.ErrBusy
+	}
+	return idempotency.RunFresh(ctx, batch, h, results, false)
+}
+
+func TestKillerIsQuarantinedThoughItsClaimOutlivesEachCrash(t *testing.T) {
+	for _, batched := range []bool{false, true} {
+		inRig(t, func(r *rig) {
+			r.send("killer")
+			var crashes atomic.Int32
+			crash := func(ctx context.Context, _ *handler.Message) error {
+				crashes.Add(1)
+				r.broker.Inject(memory.Faults{Down: true})
+				return untilCancelled(ctx, nil)
+			}
+			for range 8 {
+				r.config.Store = claimedUntil(time.Now().Add(30 * time.Second))
+				var p process
+				if batched {
+					p = r.startBatch(worker.Consumer{}, func(ctx context.Context, _ []*handler.Message) error { return crash(ctx, nil) })
+				} else {
+					p = r.start(worker.Consumer{}, crash)
+				}
+				pass(time.Minute)
+				_ = p.stop()
+				r.broker.Inject(memory.Faults{})
+			}
+			want(r, "dead", r.dead(), "killer:CrashLoop")
+			want(r, "crashes", []int32{crashes.Load()}, 4)
+		})
+	}
 }
