@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // A BatchHandler processes several messages at once. Those that share a key
@@ -25,6 +26,9 @@ func (f BatchFunc) HandleBatch(ctx context.Context, batch []*Message) error { re
 // Failures gives errors, with any outcome, by index in a batch. Messages that it
 // does not name succeeded. They still run again, at no cost, if the batch's
 // transaction was rolled back or they follow a failed message with their key.
+//
+// If the handler has sorted or filtered its slice in place, an index could mean
+// either of two messages, so Failures then fails the whole batch.
 type Failures map[int]error
 
 func (f Failures) Error() string { return fmt.Sprintf("%d messages of the batch failed", len(f)) }
@@ -53,7 +57,7 @@ func DecodeBatch[T any](decode Decoder[T], fn func(context.Context, []Item[T]) e
 			items[i] = Item[T]{v, m}
 		}
 		if len(failures) == 0 {
-			return fn(ctx, items)
+			return checkPlaces(batch, items, fn(ctx, items))
 		}
 		for i := range batch {
 			if failures[i] == nil {
@@ -62,6 +66,16 @@ func DecodeBatch[T any](decode Decoder[T], fn func(context.Context, []Item[T]) e
 		}
 		return failures
 	})
+}
+
+// checkPlaces returns err, unless it names failures among items that have changed places.
+func checkPlaces[T any](batch []*Message, items []Item[T], err error) error {
+	named, _ := errors.AsType[Failures](err)
+	same := func(m *Message, item Item[T]) bool { return m == item.Message }
+	if len(named) > 0 && len(batch) > 1 && !slices.EqualFunc(batch, items, same) {
+		return errors.New("the handler rearranged the items, so its failures name no message")
+	}
+	return err
 }
 
 // JSONBatch is [JSON] for batches.

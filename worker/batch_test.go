@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/idempotency"
 	"github.com/settle/settle/retry"
 	"github.com/settle/settle/worker"
 )
@@ -151,4 +152,64 @@ func TestMalformedBodyLeavesItsBatch(t *testing.T) {
 		want(r, "dead", r.dead(), "b:MalformedBody")
 		want(r, "count and values", []int{len(values), <-values, <-values}, 2, 1, 3)
 	})
+}
+
+// allOrNothing is a store that rolls a batch back as a transaction does.
+type allOrNothing struct{ claimedUntil }
+
+func (s allOrNothing) Inbox(idempotency.Mode) (idempotency.Inbox, error) { return s, nil }
+
+func (allOrNothing) DoBatch(ctx context.Context, _ []idempotency.Key, batch []*handler.Message, h handler.BatchHandler, results []error) error {
+	return idempotency.RunFresh(ctx, batch, h, results, true)
+}
+
+func TestSkippingNeverRepeatsABatchForEver(t *testing.T) {
+	inRig(t, func(r *rig) {
+		r.config.Store = allOrNothing{}
+		r.send("a", "b", "c", "d")
+		calls := r.batches(worker.Consumer{}, func(ids []string) error {
+			time.Sleep(time.Second)
+			if len(ids) > 2 {
+				return handler.Failures{2: handler.ErrSkipped, 3: handler.ErrSkipped}
+			}
+			return nil
+		})
+		pass(10 * time.Second)
+		want(r, "calls in a transaction", calls(), "a b c d", "a b", "c d")
+	})
+	inRig(t, func(r *rig) {
+		r.send("a")
+		r.batches(worker.Consumer{Retry: retry.Policy{MaxAttempts: 2}}, func([]string) error {
+			time.Sleep(time.Second)
+			return handler.ErrSkipped
+		})
+		pass(10 * time.Second)
+		want(r, "dead after a bare ErrSkipped", r.dead(), "a:RetriesExhausted")
+	})
+}
+
+func TestFailureInARearrangedBatchIsNotPinnedOnAnotherMessage(t *testing.T) {
+	for _, h := range []handler.BatchHandler{
+		handler.BatchFunc(func(_ context.Context, batch []*handler.Message) error {
+			slices.Reverse(batch)
+			if i := slices.IndexFunc(batch, func(m *handler.Message) bool { return m.ID == "bad" }); i >= 0 {
+				return handler.Failures{i: handler.Permanent("Bad", nil)}
+			}
+			return nil
+		}),
+		handler.JSONBatch(func(_ context.Context, items []handler.Item[int]) error {
+			items = slices.DeleteFunc(items, func(item handler.Item[int]) bool { return item.Value == 1 })
+			if len(items) > 0 {
+				return handler.Failures{0: handler.Permanent("Bad", nil)}
+			}
+			return nil
+		}),
+	} {
+		inRig(t, func(r *rig) {
+			r.publish(handler.Outgoing{ID: "good", Body: []byte("1")}, handler.Outgoing{ID: "bad", Body: []byte("2")})
+			r.startBatch(worker.Consumer{}, h.HandleBatch)
+			pass(time.Second)
+			want(r, "dead", r.dead(), "bad:Bad")
+		})
+	}
 }

@@ -16,7 +16,10 @@ import (
 	"github.com/settle/settle/middleware"
 )
 
-var errAllSkipped = errors.New("the handler skipped every message of the batch, and named no failure")
+var (
+	errAllSkipped = errors.New("the handler skipped every message of the batch, and named no failure")
+	errRearranged = errors.New("the handler rearranged the batch, so its failures name no message")
+)
 
 // A member is a message of a batch during its run.
 type member struct {
@@ -160,6 +163,12 @@ func (s *scheduler) tryBatch(ctx context.Context, sl *slot, members []*member) e
 		}
 		err = s.inbox.DoBatch(ctx, keys, batch, h, results)
 	}
+	// Running the same batch again would get nowhere. A transaction comes to this when
+	// the handler skips only some, since that rolls back the others.
+	gotSomewhere := func(result error) bool { return result != handler.ErrSkipped } //nolint:errorlint // as in judgeMember
+	if !gotSomewhere(err) || err == nil && !slices.ContainsFunc(results, gotSomewhere) {
+		return errAllSkipped
+	}
 	if err == nil {
 		for i, m := range members {
 			m.result = results[i]
@@ -179,7 +188,12 @@ func (s *scheduler) orderedHandler(sl *slot) handler.BatchHandler {
 			}
 		}
 		return sl.guarded(handler.Func(func(ctx context.Context, _ *handler.Message) error {
-			return inOrder(keys, s.batch.HandleBatch(ctx, batch))
+			given := slices.Clone(batch)
+			err := inOrder(keys, s.batch.HandleBatch(ctx, given))
+			if _, named := namedFailures(err); named && len(batch) > 1 && !slices.Equal(given, batch) {
+				return errRearranged
+			}
+			return err
 		})).Handle(ctx, nil)
 	})
 }

@@ -101,7 +101,7 @@ func (r *recorder) single(next handler.Handler) handler.Handler {
 
 func (r *recorder) batch(next handler.BatchHandler) handler.BatchHandler {
 	return handler.BatchFunc(func(ctx context.Context, batch []*handler.Message) error {
-		return r.observe(batch, func() error { return next.HandleBatch(ctx, batch) })
+		return r.observe(slices.Clone(batch), func() error { return next.HandleBatch(ctx, batch) })
 	})
 }
 
