@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/url"
 	"reflect"
 )
 
@@ -73,8 +74,20 @@ func noValue[T any]() (zero T, err error) {
 
 func blamesBody(err error) bool {
 	_, decided := errors.AsType[*outcomeError](err)
-	_, network := errors.AsType[net.Error](err) // deadlines and errnos too
-	return !decided && !network && !errors.Is(err, context.Canceled)
+	return !decided && !fromNetwork(err) && !errors.Is(err, context.Canceled)
+}
+
+// fromNetwork takes in deadlines and errnos, but not an address that does not parse,
+// although that is a net.Error too.
+func fromNetwork(err error) bool {
+	cause, ok := errors.AsType[net.Error](err)
+	switch cause := cause.(type) { //nolint:errorlint // it is unwrapped already
+	case *net.ParseError, *net.AddrError:
+		return false
+	case *url.Error:
+		return cause.Op != "parse"
+	}
+	return ok
 }
 
 // A decodeError keeps the codec's text, which may quote the body, out of logs

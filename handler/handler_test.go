@@ -132,3 +132,16 @@ func TestHeadersKeepOrderTypesAndRepeats(t *testing.T) {
 		t.Errorf("With gave %v and left %v", changed, h)
 	}
 }
+
+func TestAddressThatDoesNotParseIsBlamedOnTheBody(t *testing.T) {
+	parseURL := func(_ context.Context, m *handler.Message) (*url.URL, error) { return url.Parse(string(m.Body)) }
+	for _, h := range []handler.Handler{
+		handler.JSON(func(context.Context, net.IP) error { return nil }),
+		handler.Decode(parseURL, func(context.Context, *url.URL) error { return nil }),
+	} {
+		err := h.Handle(t.Context(), &handler.Message{Body: []byte(`"secret%"`)})
+		if handler.OutcomeOf(err).Reason != handler.ReasonMalformedBody || strings.Contains(err.Error(), "secret") {
+			t.Errorf("got %v", err)
+		}
+	}
+}
