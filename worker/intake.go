@@ -138,6 +138,9 @@ func (s *scheduler) unstamp(it *item, now time.Time) (keyed bool) {
 	m.Headers = stamp.Strip(m.Headers)
 
 	it.distinct = state.Distinct
+	if state.Attempts == 0 && state.Due.IsZero() && state.FirstFailure.IsZero() { // it has no retry state
+		return keyed
+	}
 	if it.Mark == nil || it.Mark.Attempts < state.Attempts {
 		it.Mark = &transport.Mark{
 			Attempts: state.Attempts, Due: state.Due, FirstFailure: state.FirstFailure, OutageSince: state.OutageSince,

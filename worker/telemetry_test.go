@@ -161,3 +161,14 @@ func TestBodiesAndEscapesStayOutOfLogs(t *testing.T) {
 		}
 	})
 }
+
+func TestLatencyCountsAMessageThatItsPublisherStamped(t *testing.T) {
+	inRig(t, func(r *rig) {
+		reader := sdkmetric.NewManualReader()
+		r.config.MeterProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))
+		r.publish(handler.Outgoing{TTL: time.Hour})
+		r.start(worker.Consumer{}, succeed)
+		pass(time.Second)
+		want(r, "latencies", []int64{collect(r, reader)["settle.delivery.latency"]}, 1)
+	})
+}
