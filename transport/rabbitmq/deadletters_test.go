@@ -4,8 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
+	"net/url"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -263,4 +267,52 @@ func TestPeekRefusesWhereItWouldDoHarm(t *testing.T) {
 	wantError(t, peek(), errors.ErrUnsupported, "delivery limit")
 	openLink(t, tr, b.source(), plan())
 	wantError(t, peek(), errors.ErrUnsupported, "consumers")
+}
+
+// trickle forwards what the broker sends at about 40 KiB a second, and gives its URL.
+func trickle(t *testing.T, target string) string {
+	listener, host := must(net.Listen("tcp", "127.0.0.1:0"))(t), must(url.Parse(target))(t).Host
+	var links sync.WaitGroup
+	t.Cleanup(func() {
+		_ = listener.Close()
+		links.Wait()
+	})
+	links.Go(func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			server, err := net.Dial("tcp", host)
+			if err != nil {
+				_ = client.Close()
+				return
+			}
+			links.Go(func() {
+				defer server.Close()
+				_, _ = io.Copy(server, client)
+			})
+			links.Go(func() {
+				defer client.Close()
+				for buffer := make([]byte, 4<<10); ; {
+					n, err := server.Read(buffer)
+					if _, failed := client.Write(buffer[:n]); err != nil || failed != nil {
+						return
+					}
+					time.Sleep(time.Duration(n) * time.Second / (40 << 10))
+				}
+			})
+		}
+	})
+	return strings.Replace(target, host, listener.Addr().String(), 1)
+}
+
+func TestLetterThatIsSlowToArriveIsNotTakenForMissing(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name+".dlq", nil)
+	b.publish("", b.name+".dlq", numbered(1, make([]byte, 256<<10))...)
+	if got := browse(t, b.deadLetters(connect(t, rabbitmq.Config{URL: trickle(t, b.url)})), -1); len(got) != 1 {
+		t.Errorf("got %d letters", len(got))
+	}
 }

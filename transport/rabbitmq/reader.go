@@ -24,7 +24,7 @@ const (
 	// A queue that sends nothing is asked every quietAfter whether it has more. It
 	// counts as read after emptyAfter if it says no, and as stuck after stuckAfter.
 	quietAfter = 100 * time.Millisecond
-	emptyAfter = 3 * time.Second
+	emptyAfter = 5 * time.Second
 	stuckAfter = time.Minute
 )
 
@@ -119,14 +119,15 @@ func (r *reader) page(ctx context.Context) ([]*receipt, error) {
 // take waits for n messages, a page of bytes, or a queue that stays empty for patience.
 func (r *reader) take(ctx context.Context, n int, patience time.Duration) (page []*receipt, _ error) {
 	room := transport.Room{Messages: n, Bytes: pageBytes}
-	for heard := time.Now(); ; {
+	var emptySince time.Time
+	heard, received := time.Now(), r.conn.socket.received.Load()
+	for {
 		before := len(page)
 		page = r.inbox.take(page, room)
 		for _, c := range page[before:] {
 			room.Messages, room.Bytes = room.Messages-1, room.Bytes-c.size
 			r.taken++
 			r.returned = !r.classic && c.deliveries() > 0
-			heard = time.Now()
 		}
 		if room.Messages == 0 || room.Bytes <= 0 {
 			return page, nil
@@ -141,9 +142,17 @@ func (r *reader) take(ctx context.Context, n int, patience time.Duration) (page 
 			if len(page) > 0 {
 				return page, nil
 			}
+			const heartbeats = 64 // bytes
 			switch q, err := r.count(ctx); {
-			case err != nil, q.Messages == 0 && time.Since(heard) > patience:
+			case err != nil:
 				return nil, err
+			case r.inbox.len() > 0 || r.conn.socket.received.Load()-received > heartbeats:
+				// A large message has left the queue long before all of it is here.
+				heard, received, emptySince = time.Now(), r.conn.socket.received.Load(), time.Time{}
+			case q.Messages == 0 && emptySince.IsZero():
+				emptySince = time.Now()
+			case q.Messages == 0 && time.Since(emptySince) > patience:
+				return nil, nil
 			case time.Since(heard) > stuckAfter:
 				return nil, fmt.Errorf("the queue has sent nothing for %v; it may have a single active consumer", stuckAfter)
 			}

@@ -12,9 +12,10 @@ import (
 type socket struct {
 	net.Conn
 
-	gate    atomic.Pointer[chan struct{}] // set while reading is held; closed to go on
-	closed  atomic.Bool
-	silence atomic.Int64 // how long the client last allowed a read to take
+	gate     atomic.Pointer[chan struct{}] // set while reading is held; closed to go on
+	closed   atomic.Bool
+	received atomic.Int64 // bytes in all
+	silence  atomic.Int64 // how long the client last allowed a read to take
 
 	writing sync.Mutex
 	corks   int
@@ -32,6 +33,7 @@ func (s *socket) Read(p []byte) (int, error) {
 		}
 	}
 	n, err := s.Conn.Read(p)
+	s.received.Add(int64(n))
 	if err != nil {
 		// The client waits for a blocked publish before it closes the socket.
 		_ = s.Close()
