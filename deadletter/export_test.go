@@ -123,6 +123,7 @@ func TestFilesAsEditorsSaveThemAreRead(t *testing.T) {
 		"byte-order marks": "\uFEFF" + strings.Replace(file, "\n", "\n\uFEFF", 1),
 		"CRLF and blanks":  "\r\n " + strings.ReplaceAll(file, "\n", " \r\n\r\n"),
 		"no last line end": strings.TrimSpace(file),
+		"retyped values":   strings.NewReplacer("01T12", "01 12", `"int32"`, `"Int32 "`).Replace(file),
 		"UTF-16":           utf16,
 	} {
 		if got, err := imported(saved); err != nil || len(got) != 2 || string(got[1].Message.Body) != "café" {

@@ -106,6 +106,9 @@ func (f *field) decode(types map[string]reflect.Type, depth int) (any, error) {
 	if f.Value == nil {
 		return nil, errors.New(`"value" is missing`)
 	}
+	if !strings.HasPrefix(f.Type, clientType) {
+		f.Type = strings.ToLower(strings.TrimSpace(f.Type))
+	}
 	var b blob
 	switch f.Type {
 	case "", "string":

@@ -58,7 +58,7 @@ func (i instant) MarshalText() ([]byte, error) {
 }
 
 func (i *instant) UnmarshalText(text []byte) error {
-	t, err := time.Parse(time.RFC3339Nano, string(text))
+	t, err := time.Parse(time.RFC3339Nano, strings.Replace(string(text), " ", "T", 1))
 	if unix, ok := strings.CutPrefix(string(text), "@"); ok {
 		var seconds int64
 		seconds, err = strconv.ParseInt(unix, 10, 64)
