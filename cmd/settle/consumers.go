@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -117,22 +118,41 @@ func (a *app) forQueue(cmd *cobra.Command, run func(ctx context.Context, m *dead
 	cmd.ValidArgsFunction = a.completeConsumers(false)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		return a.withConsumers(cmd.Context(), args[:1], func(ctx context.Context, broker transport.Transport, c []consumer) error {
-			return withQueue(ctx, broker, c[0].source, func(m *deadletter.Manager) error { return run(ctx, m, args[1:]) })
+			return a.withQueue(ctx, broker, c[0].source, func(m *deadletter.Manager) error { return run(ctx, m, args[1:]) })
 		})
 	}
 	return cmd
 }
 
-func withQueue(ctx context.Context, broker transport.Transport, source transport.Source, run func(*deadletter.Manager) error) error {
-	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+func (a *app) withQueue(ctx context.Context, broker transport.Transport, source transport.Source, run func(*deadletter.Manager) error) error {
+	opening, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
-	queue, err := broker.DeadLetters(ctx, source)
+	queue, err := broker.DeadLetters(opening, source)
 	if err != nil {
 		return err
 	}
 	err = run(&deadletter.Manager{Queue: queue, Source: source.Name, Group: source.Group})
-	if closing := queue.Close(); err == nil {
-		return closing
+	return cmp.Or(err, a.closeQueue(ctx, queue))
+}
+
+// closeQueue explains a long wait, as when RabbitMQ restores the order of a deep
+// queue, and lets a signal end it.
+func (a *app) closeQueue(ctx context.Context, queue deadletter.Queue) error {
+	const short = 2 * time.Second
+	closed := make(chan error, 1)
+	go func() { closed <- queue.Close() }() // if it is given up on, closing the broker ends it
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(short):
 	}
-	return err
+	if ctx.Err() == nil {
+		a.say("Putting the letters that were read back in order. Ctrl-C skips this: none is lost, but their order may change.")
+	}
+	select {
+	case err := <-closed:
+		return err
+	case <-ctx.Done():
+		return nil
+	}
 }

@@ -185,6 +185,26 @@ func TestInterruptedRedriveSaysHowFarItGot(t *testing.T) {
 	})
 }
 
+type slowToClose struct {
+	deadletter.Queue
+	release chan struct{}
+}
+
+func (q slowToClose) Close() error { <-q.release; return nil }
+
+func TestLongCloseIsExplainedAndCanBeSkipped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		q := slowToClose{release: make(chan struct{})}
+		defer close(q.release)
+		var log strings.Builder
+		if err := (&app{log: &log}).closeQueue(ctx, q); err != nil || ctx.Err() == nil || !strings.Contains(log.String(), "Ctrl-C") {
+			t.Errorf("got %v and %q", err, log.String())
+		}
+	})
+}
+
 func TestPurgedLettersCanBeSentBackFromTheJournal(t *testing.T) {
 	withLetters(t, orders(3), func(t *testing.T, s shell) {
 		time.Sleep(49 * time.Hour)

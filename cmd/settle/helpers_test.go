@@ -137,7 +137,7 @@ func failing(_ context.Context, m *handler.Message) error {
 
 func depthOf(t *testing.T, broker transport.Transport, source transport.Source) int {
 	t.Helper()
-	stats := readStats(t.Context(), broker, consumer{source: source})
+	stats := (&app{log: t.Output()}).readStats(t.Context(), broker, consumer{source: source})
 	if stats.Depth == nil {
 		t.Fatal(stats.Error)
 	}

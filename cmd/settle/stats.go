@@ -44,7 +44,7 @@ func (a *app) statsCommand() *cobra.Command {
 		var readers errgroup.Group
 		readers.SetLimit(8)
 		for i, c := range consumers {
-			readers.Go(func() error { all[i] = readStats(ctx, broker, c); return nil })
+			readers.Go(func() error { all[i] = a.readStats(ctx, broker, c); return nil })
 		}
 		if err := errors.Join(readers.Wait(), a.printStats(all)); err != nil {
 			return err
@@ -53,11 +53,11 @@ func (a *app) statsCommand() *cobra.Command {
 	})
 }
 
-func readStats(ctx context.Context, broker transport.Transport, c consumer) queueStats {
+func (a *app) readStats(ctx context.Context, broker transport.Transport, c consumer) queueStats {
 	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
 	var stats deadletter.Stats
-	if err := withQueue(ctx, broker, c.source, func(m *deadletter.Manager) (err error) {
+	if err := a.withQueue(ctx, broker, c.source, func(m *deadletter.Manager) (err error) {
 		stats, err = m.Queue.Stats(ctx)
 		return err
 	}); err != nil {

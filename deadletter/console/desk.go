@@ -91,18 +91,13 @@ func (c *Console) read(ctx context.Context, d *desk, fn func(*deadletter.Manager
 		return ctx.Err()
 	}
 	return c.use(ctx, d, func(m *deadletter.Manager) error {
-		stats, err := statsOf(ctx, m)
+		// No deadline: RabbitMQ answers only once an earlier reader's letters are back.
+		stats, err := m.Queue.Stats(ctx)
 		if err != nil {
 			return err
 		}
 		return fn(m, stats)
 	})
-}
-
-func statsOf(ctx context.Context, m *deadletter.Manager) (deadletter.Stats, error) {
-	ctx, cancel := context.WithTimeout(ctx, statsTimeout)
-	defer cancel()
-	return m.Queue.Stats(ctx)
 }
 
 // refresh asks for the desk's depth unless it is fresh. The caller holds c.mu.
@@ -112,9 +107,11 @@ func (c *Console) refresh(d *desk) *task {
 	}
 	d.stale = false
 	d.probe = c.spawn(func(ctx context.Context) error {
+		ctx, cancel := context.WithTimeout(ctx, statsTimeout)
+		defer cancel()
 		var stats deadletter.Stats
 		err := c.use(ctx, d, func(m *deadletter.Manager) (err error) {
-			stats, err = statsOf(ctx, m)
+			stats, err = m.Queue.Stats(ctx)
 			return err
 		})
 		c.mu.Lock()
