@@ -25,7 +25,7 @@ groups:
       - alert: SettleConsumerWaiting
         expr: |
           max by (namespace, job, settle_consumer, settle_state) (
-            avg_over_time(settle_consumer_state{settle_state=~"paused|throttled|breaker_open|window_full"}[5m])
+            avg_over_time(settle_consumer_state{settle_state=~"paused|isolating|throttled|breaker_open|window_full"}[5m])
           ) > 0.5
         for: 20m
         labels: {severity: warning}

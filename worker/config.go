@@ -24,7 +24,7 @@ type Config struct {
 	// Middleware wraps every handler but batch handlers, outside the consumer's own.
 	Middleware []handler.Middleware
 	// Grace is how long running handlers get to finish on shutdown. [Worker.Run]
-	// returns at most 5 seconds after that, plus what Closer takes. Zero means 25 seconds.
+	// returns about 5 seconds after that at the latest. Zero means 25 seconds.
 	Grace time.Duration
 
 	// Logger is [slog.Default] if nil.

@@ -96,8 +96,8 @@ const (
 	// DeadLetter moves it to the dead-letter queue, and goes on.
 	DeadLetter Exhaustion = iota
 	// Halt stops the consumer at it, for streams that must not skip a record. Each
-	// [Worker.Resume] or restart tries it once more. A message that has outlived its
-	// time to live is still dead-lettered.
+	// [Worker.Resume] or restart tries it once more. A message whose time to live ends
+	// before its next attempt is still dead-lettered.
 	Halt
 )
 

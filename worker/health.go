@@ -30,6 +30,8 @@ const (
 	Refused State = "copy_refused"
 	// Paused was told to wait by [Worker.Pause].
 	Paused State = "paused"
+	// Isolating starts nothing, so that a message which may have killed a process can run alone.
+	Isolating State = "isolating"
 	// Throttled waits for as long as a handler said, with handler.Throttled.
 	Throttled State = "throttled"
 	// BreakerOpen has slowed to probes, because a dependency is unavailable.
@@ -41,7 +43,7 @@ const (
 )
 
 func states() []State {
-	return []State{Starting, Stopping, Stuck, Unreachable, Halted, Refused, Paused, Throttled, BreakerOpen, Blocked, Running}
+	return []State{Starting, Stopping, Stuck, Unreachable, Halted, Refused, Paused, Isolating, Throttled, BreakerOpen, Blocked, Running}
 }
 
 // Status is a snapshot of one consumer.
@@ -59,8 +61,10 @@ type Status struct {
 	Backlog int64 `json:"backlog"`
 }
 
-// Ready reports whether the consumer is doing its work, or waits because it was asked to.
-func (s Status) Ready() bool { return s.State == Running || s.State == Paused || s.State == Throttled }
+// Ready reports whether the consumer is doing its work, or waits on purpose.
+func (s Status) Ready() bool {
+	return s.State == Running || s.State == Paused || s.State == Isolating || s.State == Throttled
+}
 
 func (s Status) err() error {
 	if s.Cause == "" {
@@ -217,7 +221,7 @@ func (s *scheduler) status() Status {
 func (s *scheduler) diagnose() (State, error) {
 	h, p := &s.health, &s.pace
 	stuck, example := s.stuck()
-	refusal := s.settlementTrouble()
+	refusal, suspect := s.settlementTrouble(), s.worker.quarantine.suspect.Load()
 	switch {
 	case !h.started:
 		return Starting, nil
@@ -233,6 +237,8 @@ func (s *scheduler) diagnose() (State, error) {
 		return Refused, refusal
 	case p.paused:
 		return Paused, nil
+	case suspect != nil:
+		return Isolating, errors.New(*suspect)
 	case time.Until(p.throttled) > 0:
 		return Throttled, p.outage
 	case p.breaker.open && s.held.messages > 0:

@@ -58,6 +58,24 @@ func TestShutdownCancelsHandlersAfterTheGracePeriodAtNoCost(t *testing.T) {
 	})
 }
 
+type closerFunc func() error
+
+func (f closerFunc) Close() error { return f() }
+
+func TestShutdownEndsInTimeThoughAHandlerNeverReturns(t *testing.T) {
+	inRig(t, func(r *rig) {
+		release := make(chan struct{})
+		defer close(release)
+		r.config.Closer = closerFunc(func() error { <-release; return nil })
+		r.send("a")
+		p := r.start(worker.Consumer{}, func(context.Context, *handler.Message) error { <-release; return nil })
+		pass(0)
+		if err := p.stop(); !errors.Is(err, worker.ErrShutdown) || time.Since(r.began) > 30*time.Second {
+			r.Errorf("Run returned %v after %v, want ErrShutdown within 30s", err, time.Since(r.began))
+		}
+	})
+}
+
 func TestLockIsRenewedFromReceiptToSettlement(t *testing.T) {
 	inRig(t, func(r *rig) {
 		r.send("a", "b")

@@ -42,7 +42,7 @@ func (s *scheduler) crashLoop(it *item) error {
 
 // prepare readies a job for its run, and reports whether it should still have one.
 func (s *scheduler) prepare(j *job) bool {
-	if j.alone && !s.worker.quarantine.enter(s, j.items[0].tenure) {
+	if j.alone && !s.worker.quarantine.enter(s, j.items[0]) {
 		j.verdicts[0] = &middleware.Verdict{Decision: middleware.Interrupted, Err: handler.ErrSkipped}
 		return false
 	}
@@ -111,6 +111,8 @@ type quarantine struct {
 	// wanted counts the jobs that run alone or wait to. No other starts meanwhile.
 	wanted atomic.Int32
 	turn   chan struct{}
+	// suspect describes the message that has the turn.
+	suspect atomic.Pointer[string]
 	// quieter gets a value when another job has ended.
 	quieter chan struct{}
 }
@@ -129,12 +131,13 @@ func (q *quarantine) notify() {
 }
 
 // enter takes the turn and waits for other handlers to finish, or to outlive their
-// timeouts. It reports false if the tenure is ending. Either way, leave must follow.
-func (q *quarantine) enter(own *scheduler, t *tenure) bool {
+// timeouts. It reports false if the item's tenure is ending. Either way, leave must follow.
+func (q *quarantine) enter(own *scheduler, it *item) bool {
 	q.turn <- struct{}{}
+	q.suspect.Store(new(fmt.Sprintf("%s of consumer %q was running when a process died", describe(it), own.Name)))
 	for {
 		own.mu.Lock()
-		ending := t.draining || t.lost
+		ending := it.tenure.draining || it.tenure.lost
 		own.mu.Unlock()
 		if ending || !slices.ContainsFunc(*q.worker.running.Load(), (*scheduler).mayStillReturn) {
 			return !ending
@@ -152,6 +155,7 @@ func (q *quarantine) leave(settled <-chan struct{}) {
 	case <-settled:
 	case <-time.After(markTimeout):
 	}
+	q.suspect.Store(nil)
 	<-q.turn
 	if q.wanted.Add(-1) > 0 {
 		return

@@ -95,9 +95,11 @@ func TestSuspectRunsAloneAcrossConsumers(t *testing.T) {
 		if err := w.Publish(r.Context(), "other", make([]handler.Outgoing, 200)...); err != nil {
 			r.Fatal(err)
 		}
-		r.run(w)
+		p := r.run(w)
 		pass(1500 * time.Millisecond)
 		_ = w.Resume(source)
+		pass(5 * time.Second)
+		r.wantState(p, worker.Isolating, `"suspect"`)
 		pass(time.Minute)
 		if n := len(r.succeeded()); n != 201 || company.Load() != 0 {
 			r.Errorf("%d are done and %d ran beside the suspect, want 201 and 0", n, company.Load())

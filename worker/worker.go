@@ -169,7 +169,7 @@ func (w *Worker) Run(ctx context.Context) (err error) {
 	}
 	defer func() {
 		w.ended.Store(true)
-		err = errors.Join(err, w.Close())
+		err = errors.Join(err, w.closeAfter(err))
 	}()
 	schedulers, err := w.prepare()
 	if err != nil {
@@ -277,6 +277,22 @@ func (w *Worker) Started() <-chan struct{} { return w.started }
 // Close closes [Config.Closer], as [Worker.Run] does when it returns. Only a worker
 // that is never run needs it.
 func (w *Worker) Close() error { return w.close() }
+
+// closeAfter does not wait long after a drain that failed, since a store's pool waits for
+// the connection of a handler that may never return.
+func (w *Worker) closeAfter(runErr error) error {
+	if !errors.Is(runErr, ErrShutdown) {
+		return w.Close()
+	}
+	closed := make(chan error, 1)
+	go func() { closed <- w.Close() }()
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(time.Second):
+		return nil
+	}
+}
 
 func (w *Worker) find(name string) (*scheduler, error) {
 	schedulers, err := w.prepare()
