@@ -36,6 +36,7 @@ type Store struct {
 	config  Config
 	sql     *statements
 	running inbox.Running
+	losses  losses
 	// turns queues the calls of claim mode.
 	turns chan struct{}
 

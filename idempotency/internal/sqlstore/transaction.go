@@ -75,7 +75,7 @@ func (s *Store) Run(ctx context.Context, records []inbox.Record, results []error
 		return err
 	}
 	places := inbox.Fresh(results)
-	end := ending{Store: s, owner: owner, record: records[places[0]], began: time.Now()}
+	end := ending{Store: s, owner: owner, records: records, places: places, began: time.Now()}
 	returned := false
 	defer func() {
 		if !returned {
@@ -104,8 +104,10 @@ func (s *Store) Run(ctx context.Context, records []inbox.Record, results []error
 // An ending decides whose fault it is that a transaction did not commit.
 type ending struct {
 	*Store
-	owner  inbox.Owner
-	record inbox.Record
+	owner   inbox.Owner
+	records []inbox.Record
+	// places picks the records that the transaction wrote.
+	places []int
 	began  time.Time
 }
 
@@ -115,9 +117,9 @@ func (e ending) committed(ctx context.Context, err error) error {
 		return nil
 	case errors.Is(err, ErrEnded):
 		return ended(err)
-	case errors.Is(err, ErrLost) && e.idled(ctx):
-		return e.idleError(err)
-	case errors.Is(err, ErrLost) || e.dialect.FaultOf(err) == Down:
+	case errors.Is(err, ErrLost):
+		return e.lost(ctx, err)
+	case e.down(err):
 		return inbox.Outage(err)
 	default:
 		return err
@@ -132,11 +134,12 @@ func (e ending) rolledBack(ctx context.Context, failure, err error) error {
 		return ended(failure)
 	case errors.Is(err, ErrEnded):
 		// MySQL and SQLite roll back by themselves after some errors. Only a commit matters.
-		rows, err := e.lookup(ctx, e.db, []inbox.Record{e.record})
+		record := e.records[e.places[0]]
+		rows, err := e.lookup(ctx, e.db, []inbox.Record{record})
 		if err != nil {
 			return inbox.Outage(err)
 		}
-		if r, found := rows[string(e.record.ID[:])]; found && r.owner == e.owner {
+		if r, found := rows[string(record.ID[:])]; found && r.owner == e.owner {
 			return ended(fmt.Errorf("%w; this one committed, then failed: %w", ErrEnded, failure))
 		}
 	case errors.Is(err, ErrLost):
@@ -148,12 +151,9 @@ func (e ending) rolledBack(ctx context.Context, failure, err error) error {
 			}
 			return nil
 		}
-		if e.idled(ctx) {
-			return e.idleError(failure)
-		}
-		return inbox.Outage(Lost(failure))
+		return e.lost(ctx, Lost(failure))
 	}
-	if e.dialect.FaultOf(failure) == Down && handler.OutcomeOf(failure) == (handler.Outcome{Kind: handler.KindFailure}) {
+	if e.down(failure) && handler.OutcomeOf(failure) == (handler.Outcome{Kind: handler.KindFailure}) {
 		return inbox.Outage(failure)
 	}
 	return nil
@@ -168,13 +168,24 @@ func interrupted(err error) bool {
 
 func ended(err error) error { return handler.Permanent("TransactionEnded", err) }
 
-// idled reports whether a database that is well has dropped an old transaction.
-func (e ending) idled(ctx context.Context) bool {
-	return time.Since(e.began) >= e.config.IdleTimeout && e.probe(ctx) == nil
+// down is for an error on a connection that still works. A protocol violation then
+// comes from the statement, such as one with a NUL in its text, and not from a pooler.
+func (e ending) down(err error) bool {
+	return e.dialect.FaultOf(err) == Down && SQLState(err) != "08P01"
 }
 
-func (e ending) idleError(err error) error {
+// lost reports a dead connection as an outage, unless the database is well and the
+// transaction was too old or its message keeps losing them.
+func (e ending) lost(ctx context.Context, err error) error {
+	var cause string
+	if idle := e.config.IdleTimeout; time.Since(e.began) >= idle {
+		cause = fmt.Sprintf("the database ended a transaction that sat idle for %v; use claim mode for slow handlers, or raise Config.IdleTimeout", idle)
+	} else if n := e.losses.add(e.records, e.places); n >= suspectAfter {
+		cause = fmt.Sprintf("the message has lost %d transactions on a database that is well; look for a statement that is too large or slow, or ends its session", n)
+	}
+	if cause == "" || e.probe(ctx) != nil {
+		return inbox.Outage(err)
+	}
 	// RetryAfter, because a reset connection in err would count as an outage.
-	return handler.RetryAfter(0, fmt.Errorf("the database ended a transaction that sat idle for %v; use claim mode for slow handlers, or raise Config.IdleTimeout: %w",
-		e.config.IdleTimeout, err))
+	return handler.RetryAfter(0, fmt.Errorf("%s: %w", cause, err))
 }

@@ -1,0 +1,50 @@
+package sqlstore_test
+
+import (
+	"context"
+	"slices"
+	"testing"
+
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/idempotency"
+	"github.com/settle/settle/idempotency/sqldb"
+)
+
+func TestMessageThatAlwaysLosesItsConnectionIsFoundOut(t *testing.T) {
+	eachServer(t, func(t *testing.T, b backend) {
+		s := b.site(t)
+		inbox := s.inbox(idempotency.Transaction, sqldb.Config{})
+		endOwnSession := "select pg_terminate_backend(pg_backend_pid())"
+		if b == mysqlDB {
+			endOwnSession = "kill connection_id()"
+		}
+		run := func(ids ...string) error {
+			keys, batch := make([]idempotency.Key, len(ids)), make([]*handler.Message, len(ids))
+			for i, id := range ids {
+				keys[i].ID, batch[i] = id, &handler.Message{}
+			}
+			return inbox.DoBatch(t.Context(), keys, batch, handler.BatchFunc(func(ctx context.Context, _ []*handler.Message) error {
+				if slices.Contains(ids, "bad") {
+					return s.exec(ctx, endOwnSession)
+				}
+				return s.write(ctx)
+			}), make([]error, len(ids)))
+		}
+		wantKind(t, run("a", "bad"), handler.KindUnavailable)
+		wantKind(t, run("a", "bad"), handler.KindUnavailable)
+		wantKind(t, run("b", "bad"), handler.KindFailure) // which the worker bisects
+		wantKind(t, run("bad"), handler.KindFailure)
+		wantKind(t, run("a", "b"), handler.KindSuccess)
+		s.wantRows(2, 1)
+	})
+}
+
+func TestNULInAStatementIsNoOutage(t *testing.T) {
+	for _, b := range []backend{pgxBackend, postgresDB} {
+		s := b.site(t)
+		err := do(t.Context(), s.inbox(idempotency.Transaction, sqldb.Config{}), "a", func(ctx context.Context) error {
+			return s.exec(ctx, s.insert("a\x00b"))
+		})
+		wantKind(t, err, handler.KindFailure)
+	}
+}
