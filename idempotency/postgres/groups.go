@@ -70,7 +70,7 @@ func (g *groups) Run(ctx context.Context, records []inbox.Record, results []erro
 	}
 	queued, err := collect(ctx, work)
 	if err != nil || results[0] != nil {
-		return err
+		return g.core.UnlessDone(ctx, records[0], results, err)
 	}
 	m := &member{records[0], queued, make(chan error, 1)}
 	if err := g.waiting.Add(m); err != nil {

@@ -164,3 +164,13 @@ func TestQueueLooksPastComments(t *testing.T) {
 		}
 	}
 }
+
+func TestQueuedDuplicateIsNotFailedByItsHandler(t *testing.T) {
+	inbox := newSite(t, "").inbox(idempotency.Queued, postgres.Config{})
+	refusal := handler.Permanent("TooLate", nil)
+	for i, step := range []struct{ returns, want error }{{refusal, refusal}, {nil, nil}, {refusal, idempotency.ErrDuplicate}} {
+		if err := do(t.Context(), inbox, "a", func(context.Context) error { return step.returns }); !errors.Is(err, step.want) {
+			t.Errorf("delivery %d gave %v, want %v", i, err, step.want)
+		}
+	}
+}

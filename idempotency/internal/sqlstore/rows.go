@@ -15,6 +15,28 @@ type row struct {
 	lapsed bool
 }
 
+// answer is for a row that is done.
+func (r row) answer(record inbox.Record) error {
+	if r.digest == string(record.Digest[:]) {
+		return idempotency.ErrDuplicate
+	}
+	return idempotency.ErrConflict
+}
+
+// UnlessDone returns the failure of a handler that ran before its record was looked
+// at, unless the message is done already: then it sets results instead.
+func (s *Store) UnlessDone(ctx context.Context, record inbox.Record, results []error, failure error) error {
+	rows, err := s.lookup(ctx, s.db, []inbox.Record{record})
+	if err != nil {
+		return inbox.Outage(err)
+	}
+	if r := rows[string(record.ID[:])]; r.done {
+		results[0] = r.answer(record)
+		return nil
+	}
+	return failure
+}
+
 // lookup returns the rows that the session can see, by id.
 func (s *Store) lookup(ctx context.Context, session Session, records []inbox.Record) (map[string]row, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
@@ -41,10 +63,8 @@ func (s *Store) resolve(ctx context.Context, session Session, owner inbox.Owner,
 	for i, record := range records {
 		switch r, found := rows[string(record.ID[:])]; {
 		case found && r.owner == owner:
-		case r.done && r.digest == string(record.Digest[:]):
-			results[i] = idempotency.ErrDuplicate
 		case r.done:
-			results[i] = idempotency.ErrConflict
+			results[i] = r.answer(record)
 		case r.lapsed:
 			taken, err := session.Exec(ctx, s.sql.takeOver(owner, record, done))
 			if err != nil {
