@@ -68,6 +68,9 @@ func Open(ctx context.Context, url string, c Config) (*Store, error) {
 	if err != nil {
 		return nil, sqlstore.PostgresURLError(err)
 	}
+	if err := sqlstore.CheckPostgresURL(url, settings.ConnConfig.Host, settings.ConnConfig.Database); err != nil {
+		return nil, err
+	}
 	if c.MaxConns != 0 || !strings.Contains(url, "pool_max_conns") {
 		settings.MaxConns = int32(config.MaxConns)
 	}

@@ -3,11 +3,13 @@ package sqlstore_test
 import (
 	"context"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/idempotency"
 	"github.com/settle/settle/idempotency/sqldb"
+	"github.com/settle/settle/internal/testenv"
 )
 
 func TestMessageThatAlwaysLosesItsConnectionIsFoundOut(t *testing.T) {
@@ -46,5 +48,15 @@ func TestNULInAStatementIsNoOutage(t *testing.T) {
 			return s.exec(ctx, s.insert("a\x00b"))
 		})
 		wantKind(t, err, handler.KindFailure)
+	}
+}
+
+func TestSlashInAPasswordDoesNotPutItInAnError(t *testing.T) {
+	// The user and the start of the password read as a host and port.
+	url := "postgres://" + testenv.Host(t, testenv.Postgres) + "/hunter2@127.0.0.1/orders"
+	for _, b := range []backend{pgxBackend, postgresDB} {
+		if _, err := b.open(t.Context(), url, sqldb.Config{}); err == nil || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%s gave %v, want a refusal without the password", b, err)
+		}
 	}
 }

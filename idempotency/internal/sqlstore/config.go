@@ -55,17 +55,27 @@ func (c Config) WithDefaults() (Config, error) {
 // renewals and clean-up cannot all be waiting for each other.
 func Transactions(poolSize int) int { return max(poolSize-1, 1) }
 
+// CheckPostgresURL refuses a URL in which an unescaped "/" or "@" has put part of the
+// password in the host or database, which errors quote.
+func CheckPostgresURL(url, host, database string) error {
+	if strings.LastIndex(host, "@") > 0 && host[0] != '/' || strings.Contains(database, "@") && strings.Contains(url, "/"+database) {
+		return errors.New(postgresAdvice)
+	}
+	return nil
+}
+
+const postgresAdvice = "the PostgreSQL URL is not valid; use postgres://user:password@host:5432/database, with special characters percent-encoded"
+
 // PostgresURLError replaces pgx's error for a bad connection string. That quotes
 // the string, and cannot always find the password in it to hide it.
 func PostgresURLError(err error) error {
-	const advice = "the PostgreSQL URL is not valid; use postgres://user:password@host:5432/database, with special characters percent-encoded"
 	if file, ok := errors.AsType[*fs.PathError](err); ok {
 		return fmt.Errorf("the PostgreSQL URL names a file that cannot be read: %w", file)
 	}
 	if option := postgresOption.FindString(err.Error()[strings.LastIndex(err.Error(), "`")+1:]); option != "" {
-		return fmt.Errorf("%s, and check its %s", advice, option)
+		return fmt.Errorf("%s, and check its %s", postgresAdvice, option)
 	}
-	return errors.New(advice)
+	return errors.New(postgresAdvice)
 }
 
 var postgresOption = regexp.MustCompile(`\b(port|sslmode|sslcert|sslkey|connect_timeout|target_session_attrs|default_query_exec_mode|pool_(max|min)_conns)\b`)

@@ -74,6 +74,9 @@ func openPool(ctx context.Context, address string, timeout time.Duration) (*sql.
 		if err != nil {
 			return nil, sqlstore.PostgresURLError(err)
 		}
+		if err := sqlstore.CheckPostgresURL(address, config.Host, config.Database); err != nil {
+			return nil, err
+		}
 		return stdlib.OpenDB(*config), nil
 	case "sqlite":
 		return openSQLite(ctx, rest, timeout)
