@@ -57,7 +57,7 @@ func (t *transaction) open(ctx context.Context, opening sqlstore.Opening) (inser
 	var life context.Context
 	life, t.kill = context.WithCancel(context.WithoutCancel(ctx))
 	if t.db.dialect == sqlstore.MySQL {
-		set := fmt.Sprintf(mysqlSet, math.Ceil(t.db.config.IdleTimeout.Seconds()), sqlstore.RivalWait.Seconds())
+		set := fmt.Sprintf(mysqlSet, math.Ceil(opening.Idle.Seconds()), sqlstore.RivalWait.Seconds())
 		if _, err := t.conn.ExecContext(ctx, set); err != nil {
 			return 0, err
 		}

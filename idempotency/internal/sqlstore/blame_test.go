@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/idempotency"
@@ -59,4 +60,26 @@ func TestSlashInAPasswordDoesNotPutItInAnError(t *testing.T) {
 			t.Errorf("%s gave %v, want a refusal without the password", b, err)
 		}
 	}
+}
+
+func TestDefaultIdleTimeoutOutlastsTheLongestConsumer(t *testing.T) {
+	eachServer(t, func(t *testing.T, b backend) {
+		s := b.site(t)
+		seconds := "extract(epoch from current_setting('idle_in_transaction_session_timeout')::interval)::int"
+		if b == mysqlDB {
+			seconds = "@@session.wait_timeout"
+		}
+		for set, want := range map[time.Duration]string{0: "3660", 2 * time.Minute: "120"} {
+			inbox := s.inbox(idempotency.Transaction, sqldb.Config{IdleTimeout: set})
+			for _, timeout := range []time.Duration{time.Hour, time.Second} {
+				inbox.(interface{ Outlast(time.Duration) }).Outlast(timeout)
+			}
+			wantKind(t, do(t.Context(), inbox, want, func(ctx context.Context) error {
+				return s.exec(ctx, "insert into "+s.effects+" values ("+seconds+")")
+			}), handler.KindSuccess)
+			if s.count(s.effects+" where name = '"+want+"'") != 1 {
+				t.Errorf("with an IdleTimeout of %v, the limit was not %s seconds", set, want)
+			}
+		}
+	})
 }

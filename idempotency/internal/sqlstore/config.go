@@ -29,7 +29,10 @@ type Config struct {
 // The name leaves room for a suffix within PostgreSQL's 63 bytes.
 var tableName = regexp.MustCompile(`^([a-z_][a-z0-9_]{0,62}\.)?[a-z_][a-z0-9_]{0,49}$`)
 
+const defaultIdle = 6 * time.Minute
+
 // WithDefaults returns c with its zero fields filled in, or says what is wrong with it.
+// A zero IdleTimeout stays zero, since it follows the consumers.
 func (c Config) WithDefaults() (Config, error) {
 	c.Table = cmp.Or(c.Table, "settle_inbox")
 	c.MaxConns = cmp.Or(c.MaxConns, 16)
@@ -39,7 +42,7 @@ func (c Config) WithDefaults() (Config, error) {
 		inbox.Duration("SweepInterval", &c.SweepInterval, time.Minute),
 		inbox.Duration("Lease", &c.Lease, inbox.DefaultLease),
 		inbox.Duration("Timeout", &c.Timeout, inbox.DefaultTimeout),
-		inbox.Duration("IdleTimeout", &c.IdleTimeout, 6*time.Minute),
+		inbox.Duration("IdleTimeout", new(c.IdleTimeout), defaultIdle),
 	)
 	if !tableName.MatchString(c.Table) {
 		err = errors.Join(err, fmt.Errorf(`Config.Table is %.80q; use "name" or "schema.name", in up to 50 lower-case letters, digits and underscores`, c.Table))

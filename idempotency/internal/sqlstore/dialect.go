@@ -2,11 +2,13 @@ package sqlstore
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/hex"
 	"fmt"
 	"math"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/settle/settle/idempotency/internal/inbox"
@@ -34,6 +36,8 @@ type Opening struct {
 	Insert Statement
 	// Then, unless empty, is to run after it.
 	Then string
+	// Idle is how long it may go without a statement. On PostgreSQL, Insert sets that.
+	Idle time.Duration
 }
 
 // RivalWait is how long an insert waits for another process's transaction on the
@@ -46,10 +50,25 @@ type statements struct {
 	dialect Dialect
 	config  Config
 	table   string
-	// For PostgreSQL: an expression that puts the pool's own lock_timeout back, and
-	// the inserts that run for every message.
-	restore              string
+	// restore is an expression that puts PostgreSQL's own lock_timeout back.
+	restore string
+	limits  atomic.Pointer[limits]
+}
+
+// limits holds the idle limit, and the PostgreSQL inserts that set it for every message.
+type limits struct {
+	idle                 time.Duration
 	recordOne, recordAll string
+}
+
+// allowIdle raises the idle limit to d.
+func (s *statements) allowIdle(d time.Duration) {
+	raised := &limits{d, s.postgresInsert(true, true, d), s.postgresInsert(false, true, d)}
+	for {
+		if old := s.limits.Load(); old != nil && old.idle >= d || s.limits.CompareAndSwap(old, raised) {
+			return
+		}
+	}
 }
 
 func newStatements(d Dialect, c Config, lockTimeout int64) *statements {
@@ -57,8 +76,8 @@ func newStatements(d Dialect, c Config, lockTimeout int64) *statements {
 	s.table = s.quote(c.Table)
 	if d == Postgres {
 		s.restore = fmt.Sprintf("set_config('lock_timeout', '%d', true)", lockTimeout)
-		s.recordOne, s.recordAll = s.postgresInsert(true, true), s.postgresInsert(false, true)
 	}
+	s.allowIdle(cmp.Or(c.IdleTimeout, defaultIdle))
 	return s
 }
 
@@ -97,22 +116,22 @@ const columns = " (id, digest, owner, done, expires_at) "
 // insert adds the absent records. They go in sorted, so that two overlapping
 // batches cannot deadlock.
 func (s *statements) insert(owner inbox.Owner, records []inbox.Record, done bool) Opening {
-	one := len(records) == 1
+	one, limits := len(records) == 1, s.limits.Load()
 	if !one {
 		records = slices.Clone(records)
 		slices.SortFunc(records, func(a, b inbox.Record) int { return bytes.Compare(a.ID[:], b.ID[:]) })
 	}
 	if s.dialect != Postgres {
-		return Opening{Insert: Statement{SQL: s.literalInsert(owner, records, done)}}
+		return Opening{Insert: Statement{SQL: s.literalInsert(owner, records, done)}, Idle: limits.idle}
 	}
-	o := Opening{Insert: Statement{Args: []any{pack(records), int64(owner)}}}
+	o := Opening{Insert: Statement{Args: []any{pack(records), int64(owner)}}, Idle: limits.idle}
 	switch {
 	case !done:
-		o.Insert.SQL = s.postgresInsert(one, false)
+		o.Insert.SQL = s.postgresInsert(one, false, limits.idle)
 	case one:
-		o.Insert.SQL = s.recordOne
+		o.Insert.SQL = limits.recordOne
 	default:
-		o.Insert.SQL, o.Then = s.recordAll, "select "+s.restore
+		o.Insert.SQL, o.Then = limits.recordAll, "select "+s.restore
 	}
 	return o
 }
@@ -133,8 +152,8 @@ func idleLimit(d time.Duration) string {
 }
 
 // postgresInsert also sets the transaction's limits, which saves a statement.
-func (s *statements) postgresInsert(one, done bool) string {
-	limits := fmt.Sprintf("set_config('lock_timeout', '%d', true) || %s", RivalWait.Milliseconds(), idleLimit(s.config.IdleTimeout))
+func (s *statements) postgresInsert(one, done bool, idle time.Duration) string {
+	limits := fmt.Sprintf("set_config('lock_timeout', '%d', true) || %s", RivalWait.Milliseconds(), idleLimit(idle))
 	head, rest := "insert into "+s.table+columns, fmt.Sprintf("$2::bigint, %t, %s", done, s.expiry(done))
 	if one {
 		return fmt.Sprintf("%sselect substr($1::bytea, 1, 16), substr($1::bytea, 17), %s where %s is not null on conflict (id) do nothing returning %s",

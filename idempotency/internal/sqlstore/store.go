@@ -5,7 +5,9 @@ package sqlstore
 import (
 	"context"
 	"fmt"
+	"math"
 	"sync"
+	"time"
 
 	"github.com/settle/settle/idempotency"
 	"github.com/settle/settle/idempotency/internal/inbox"
@@ -75,13 +77,27 @@ func (s *Store) Close() {
 func (s *Store) Inbox(mode idempotency.Mode, queued inbox.Runner) (idempotency.Inbox, error) {
 	switch {
 	case mode == idempotency.Auto || mode == idempotency.Transaction:
-		return inbox.New(s.running.Exclusive(s)), nil
+		return patient{inbox.New(s.running.Exclusive(s)), s}, nil
 	case mode == idempotency.Claim:
 		return inbox.New(&inbox.Claims{Store: claims{s}, Lease: s.config.Lease, Timeout: s.config.Timeout}), nil
 	case mode == idempotency.Queued && queued != nil:
-		return inbox.New(s.running.Exclusive(queued)), nil
+		return patient{inbox.New(s.running.Exclusive(queued)), s}, nil
 	default:
 		return nil, fmt.Errorf("idempotency: this store has no %v mode; SQL stores have transaction and claim, and package postgres also has queued", mode)
+	}
+}
+
+// A patient inbox runs handlers inside transactions.
+type patient struct {
+	idempotency.Inbox
+	store *Store
+}
+
+// Outlast is told a consumer's timeout. Unless [Config.IdleTimeout] is set, the
+// database then waits a minute longer than that before it ends a transaction.
+func (p patient) Outlast(timeout time.Duration) {
+	if p.store.config.IdleTimeout == 0 {
+		p.store.sql.allowIdle(min(timeout, math.MaxInt32*time.Millisecond) + time.Minute)
 	}
 }
 

@@ -178,7 +178,7 @@ func (e ending) down(err error) bool {
 // transaction was too old or its message keeps losing them.
 func (e ending) lost(ctx context.Context, err error) error {
 	var cause string
-	if idle := e.config.IdleTimeout; time.Since(e.began) >= idle {
+	if idle := e.sql.limits.Load().idle; time.Since(e.began) >= idle {
 		cause = fmt.Sprintf("the database ended a transaction that sat idle for %v; use claim mode for slow handlers, or raise Config.IdleTimeout", idle)
 	} else if n := e.losses.add(e.records, e.places); n >= suspectAfter {
 		cause = fmt.Sprintf("the message has lost %d transactions on a database that is well; look for a statement that is too large or slow, or ends its session", n)
