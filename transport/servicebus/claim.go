@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"maps"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
@@ -212,9 +213,7 @@ func (c *claim) offer(link *azservicebus.Receiver, messages []*azservicebus.Rece
 		held[page[i].Ref] = h
 	}
 	q.mu.Lock()
-	for ref, h := range held {
-		q.claimed[ref] = h
-	}
+	maps.Copy(q.claimed, held)
 	q.mu.Unlock()
 
 	defer func() {
