@@ -7,6 +7,7 @@ package idempotency
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/internal/enum"
@@ -47,6 +48,12 @@ type Inbox interface {
 
 	// Transactional reports whether the handler's writes commit with the record.
 	Transactional() bool
+}
+
+// A Patient inbox has a time limit of its own, which must not end a handler's work first.
+type Patient interface {
+	// Outlast is told how long a handler may run, before the inbox is first used.
+	Outlast(timeout time.Duration)
 }
 
 // A Mode is how a consumer uses its store.

@@ -154,6 +154,9 @@ func (w *Worker) newScheduler(r registration, others []*scheduler) (*scheduler, 
 	if err != nil {
 		return nil, fmt.Errorf("consumer %q: %w", c.Name, err)
 	}
+	if patient, ok := inbox.(idempotency.Patient); ok {
+		patient.Outlast(c.Timeout)
+	}
 	return newScheduler(w, r, inbox), nil
 }
 
