@@ -3,6 +3,7 @@ package inbox
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -57,8 +58,8 @@ func (c *Claims) Run(ctx context.Context, records []Record, results []error, wor
 
 	lost, err := c.hold(ctx, owner, held, asked, work)
 	if err == nil {
-		var done []Record
-		held = held[:0]
+		done := held[:0]
+		held = nil
 		for _, i := range places {
 			if results[i] == nil {
 				done = append(done, records[i])
@@ -85,7 +86,11 @@ func (c *Claims) hold(ctx context.Context, owner Owner, held []Record, asked tim
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	// Most handlers return before the first renewal, and pay only for the timer.
-	started := make(chan func() (lost bool))
+	var renewal struct {
+		started sync.WaitGroup
+		stop    func() (lost bool)
+	}
+	renewal.started.Add(1)
 	timer := time.AfterFunc(c.Lease/3-age, func() {
 		// A handler that outlives ctx still holds its claim.
 		renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
@@ -97,9 +102,15 @@ func (c *Claims) hold(ctx context.Context, owner Owner, held []Record, asked tim
 			}
 			verdict <- !kept
 		}()
-		started <- func() bool { stop(); return <-verdict }
+		renewal.stop = func() bool { stop(); return <-verdict }
+		renewal.started.Done()
 	})
-	defer func() { lost = !timer.Stop() && (<-started)() }()
+	defer func() {
+		if !timer.Stop() {
+			renewal.started.Wait()
+			lost = renewal.stop()
+		}
+	}()
 	return false, work(ctx)
 }
 
