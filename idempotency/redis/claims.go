@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -41,8 +42,12 @@ type claims struct {
 	config  Config
 	script  *goredis.Script
 	waiting *inbox.Coalescer[*call]
+	// spare holds calls that were answered.
+	spare sync.Pool
 	// sharded is set when one run of the script may touch only one key.
 	sharded atomic.Bool
+	// compares is set when the server has SET with IFEQ.
+	compares atomic.Bool
 }
 
 // A call is one step for some records. It owns its memory, since its caller may
@@ -61,6 +66,7 @@ type entry struct {
 
 func newClaims(client goredis.UniversalClient, config Config) *claims {
 	c := &claims{client: client, config: config, script: goredis.NewScript(source)}
+	c.spare.New = func() any { return &call{result: make(chan error, 1)} }
 	_, single := client.(*goredis.Client)
 	c.sharded.Store(!single)
 	c.waiting = inbox.NewCoalescer(lanes, maxKeys, c.flush)
@@ -108,28 +114,33 @@ func (c *claims) do(ctx context.Context, step byte, owner inbox.Owner, records [
 	if ctx.Err() != nil {
 		return "", context.Cause(ctx)
 	}
-	call := &call{entries: c.entries(step, owner, records), deadline: time.Now().Add(c.config.Timeout), result: make(chan error, 1)}
+	call := c.spare.Get().(*call)
+	call.entries, call.deadline = c.appendEntries(call.entries[:0], step, owner, records), time.Now().Add(c.config.Timeout)
 	if err := c.waiting.Add(call); err != nil {
 		return "", err
 	}
 	select {
 	case err := <-call.result:
-		return call.replies, err
+		if err != nil {
+			return "", err // a send that ran out of time may still be reading the call
+		}
+		defer c.spare.Put(call)
+		return call.replies, nil
 	case <-ctx.Done():
 		return "", context.Cause(ctx)
 	}
 }
 
-func (c *claims) entries(step byte, owner inbox.Owner, records []inbox.Record) []entry {
+func (c *claims) appendEntries(entries []entry, step byte, owner inbox.Owner, records []inbox.Record) []entry {
 	var scratch [256]byte
-	entries := make([]entry, len(records))
-	for i, r := range records {
+	entries = slices.Grow(entries, len(records))
+	for _, r := range records {
 		b := hex.AppendEncode(append(scratch[:0], c.config.Prefix...), r.ID[:])
 		claim := len(b)
 		b = strconv.AppendInt(append(b, "c1:"...), int64(owner), 16)
 		done := len(b)
 		text := string(hex.AppendEncode(append(b, "d1:"...), r.Digest[:]))
-		entries[i] = entry{step, text[:claim], text[claim:done], text[done:]}
+		entries = append(entries, entry{step, text[:claim], text[claim:done], text[done:]})
 	}
 	return entries
 }
@@ -156,7 +167,7 @@ func (c *claims) runBy(ctx context.Context, deadline time.Time, entries []*entry
 	defer cancel()
 	var replies string
 	err := inbox.Within(time.Until(deadline), func() (err error) {
-		replies, err = c.run(ctx, entries)
+		replies, err = c.shortcut(ctx, entries)
 		return err
 	})
 	if err != nil {

@@ -103,6 +103,7 @@ func New(ctx context.Context, client goredis.UniversalClient, c Config) (*Store,
 		}
 		return nil, errors.Join(fmt.Errorf("redis: %w", err), s.Close())
 	}
+	s.claims.detectCompare(ctx)
 	if memory := client.InfoMap(ctx, "memory").Val()["Memory"]; cmp.Or(memory["maxmemory"], "0") != "0" && memory["maxmemory_policy"] != "noeviction" {
 		c.Logger.WarnContext(ctx, "Redis may evict idempotency records, and duplicates would then run again; set maxmemory-policy to noeviction",
 			"policy", memory["maxmemory_policy"])
