@@ -37,7 +37,7 @@ type Config struct {
 	Timeout time.Duration `yaml:"timeout"`
 	// IdleTimeout is how long a handler's transaction may go without a statement
 	// before the database ends it, which frees the locks of a frozen worker. Zero
-	// means 6 minutes, which outlasts a consumer's default timeout.
+	// means a minute more than the longest consumer's timeout, and at least 6 minutes.
 	IdleTimeout time.Duration `yaml:"idle_timeout"`
 	// MaxConns is the size of a pool that the store opens itself. Zero means 16.
 	MaxConns int `yaml:"max_conns"`

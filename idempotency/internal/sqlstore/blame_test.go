@@ -72,7 +72,7 @@ func TestDefaultIdleTimeoutOutlastsTheLongestConsumer(t *testing.T) {
 		for set, want := range map[time.Duration]string{0: "3660", 2 * time.Minute: "120"} {
 			inbox := s.inbox(idempotency.Transaction, sqldb.Config{IdleTimeout: set})
 			for _, timeout := range []time.Duration{time.Hour, time.Second} {
-				inbox.(interface{ Outlast(time.Duration) }).Outlast(timeout)
+				inbox.(idempotency.Patient).Outlast(timeout)
 			}
 			wantKind(t, do(t.Context(), inbox, want, func(ctx context.Context) error {
 				return s.exec(ctx, "insert into "+s.effects+" values ("+seconds+")")

@@ -93,8 +93,7 @@ type patient struct {
 	store *Store
 }
 
-// Outlast is told a consumer's timeout. Unless [Config.IdleTimeout] is set, the
-// database then waits a minute longer than that before it ends a transaction.
+// Outlast implements [idempotency.Patient]. It leaves alone a [Config.IdleTimeout] that is set.
 func (p patient) Outlast(timeout time.Duration) {
 	if p.store.config.IdleTimeout == 0 {
 		p.store.sql.allowIdle(min(timeout, math.MaxInt32*time.Millisecond) + time.Minute)
