@@ -213,8 +213,12 @@ func (s *statements) lookup(records []inbox.Record) Statement {
 }
 
 func (s *statements) takeOver(owner inbox.Owner, r inbox.Record, done bool) Statement {
-	return Statement{SQL: fmt.Sprintf("update %s set digest = %s, owner = %d, done = %t, expires_at = %s where id = %s and %s",
+	st := Statement{SQL: fmt.Sprintf("update %s set digest = %s, owner = %d, done = %t, expires_at = %s where id = %s and %s",
 		s.table, s.literal(r.Digest), owner, done, s.expiry(done), s.literal(r.ID), s.lapsed())}
+	if s.dialect == Postgres {
+		st.SQL += " returning " + s.restore // which an insert that added no row has not done
+	}
+	return st
 }
 
 func (s *statements) extend(owner inbox.Owner, records []inbox.Record, done bool) Statement {

@@ -176,6 +176,9 @@ func TestHandlerWaitsForLocksAsLongAsThePoolSays(t *testing.T) {
 			err := inbox.DoBatch(t.Context(), keys, []*handler.Message{{}, {}}[:len(keys)], check, make([]error, len(keys)))
 			wantKind(t, err, handler.KindSuccess)
 		}
+		s.run("update " + s.table + " set done = false, expires_at = now() + interval '1 hour'")
+		s.run("update " + s.table + " set expires_at = now() where id = decode('" + fmt.Sprintf("%x", idempotency.Key{ID: "a"}.Sum()) + "', 'hex')")
+		wantKind(t, do(t.Context(), inbox, "a", func(ctx context.Context) error { return check(ctx, nil) }), handler.KindSuccess)
 	}
 }
 
