@@ -55,7 +55,7 @@ func Parse(name string, data []byte, target any) (*File, error) {
 	f := &File{name: name, unresolved: map[string][]error{}}
 	var documents []yaml.Node
 	if err := yaml.Load(data, &documents, yaml.WithAllDocuments()); err != nil {
-		return nil, f.syntaxError(err)
+		return nil, f.syntaxError(err, data)
 	}
 	documents = slices.DeleteFunc(documents, func(n yaml.Node) bool { return len(n.Content) == 0 || isEmpty(n.Content[0]) })
 	if len(documents) > 1 {
@@ -81,9 +81,15 @@ func readSmall(name string) ([]byte, error) {
 	return bytes.TrimPrefix(data, []byte("\ufeff")), err
 }
 
-func (f *File) syntaxError(err error) error {
+// unseenSpace matches indentation, or the gap after a key, that only looks like spaces.
+var unseenSpace = regexp.MustCompile(`(?m)^ *(\t+ *[^\s#]|([\w.-]+:)?\x{a0})`)
+
+func lineOf(data []byte, offset int) int { return 1 + bytes.Count(data[:offset], []byte("\n")) }
+
+func (f *File) syntaxError(err error, data []byte) error {
 	const fix = "check the indentation, and put quotes around a value that has any of : # { } [ ] , * & ! % @"
 	e, ok := errors.AsType[*yaml.LoadError](err)
+	unseen := unseenSpace.FindIndex(data)
 	switch {
 	case !ok:
 		return fmt.Errorf("%s: not valid YAML; %s", f.name, fix)
@@ -91,6 +97,8 @@ func (f *File) syntaxError(err error) error {
 		return fmt.Errorf("%s: not text that YAML allows; save it as UTF-8, without control characters", f.name)
 	case e.Stage != yaml.ScannerStage && e.Stage != yaml.ParserStage: // the later stages quote the input
 		return fmt.Errorf("%s:%d: a * or ! here starts no valid alias or tag; put quotes around the value", f.name, e.Mark.Line)
+	case unseen != nil && lineOf(data, unseen[0]) <= e.Mark.Line:
+		return fmt.Errorf("%s:%d: a tab or a no-break space stands where YAML needs plain spaces; replace it", f.name, lineOf(data, unseen[0]))
 	case e.ContextMark.Line > 0 && e.ContextMark.Line != e.Mark.Line:
 		return fmt.Errorf("%s:%d: %s, in what starts on line %d; %s", f.name, e.Mark.Line, e.Message, e.ContextMark.Line, fix)
 	}
