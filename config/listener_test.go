@@ -27,7 +27,11 @@ func listening(t *testing.T, options Options) (*worker.Worker, string) {
 }
 
 func get(address, path string) (status int, body string) {
-	response := must((&http.Client{Transport: &http.Transport{DisableKeepAlives: true}}).Get("http://" + address + path))
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	response, err := client.Get("http://" + address + path)
+	if err != nil {
+		return 0, err.Error()
+	}
 	defer response.Body.Close()
 	return response.StatusCode, string(must(io.ReadAll(response.Body)))
 }

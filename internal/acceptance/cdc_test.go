@@ -64,7 +64,9 @@ func TestChangeCaptureExample(t *testing.T) {
 	child := buildExample(t, "cdc").start(t, "STAGE="+stage, "DATABASE_URL="+db.url,
 		"KAFKA_URL="+testenv.URL(t, testenv.KafkaSASL), "KAFKA_USER="+testenv.LimitedUser, "KAFKA_PASSWORD="+testenv.LimitedPassword)
 	child.Await("consuming")
-	stockIsRight := func() bool { return slices.Equal(db.column("select id || ' ' || units from stock"), []string{"lamp 0"}) }
+	stockIsRight := func() bool {
+		return slices.Equal(db.column("select id || ' ' || units from stock"), []string{"lamp 0"})
+	}
 	testenv.Eventually(t, "the tables to match the topics", func() bool {
 		return stockIsRight() && slices.Equal(db.column("select id || ' ' || name from customers order by id"), wantCustomers)
 	})

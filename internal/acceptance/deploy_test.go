@@ -63,10 +63,9 @@ func TestPrometheusScrapesWhatTheAlertsAndTheManualName(t *testing.T) {
 	address := freeAddress()
 	program{dir, []string{prometheus, "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=" + address}}.start(t).Await("ready to receive")
 	values := func(label, selector string) []string {
-		response := must(http.Get("http://" + address + "/api/v1/label/" + label + "/values?match[]=" + selector))
-		defer response.Body.Close()
+		body := get(t, http.DefaultClient, "http://"+address+"/api/v1/label/"+label+"/values?match[]="+selector)
 		var answer struct{ Data []string }
-		check(t, json.NewDecoder(response.Body).Decode(&answer))
+		check(t, json.Unmarshal([]byte(body), &answer))
 		return answer.Data
 	}
 
@@ -136,9 +135,6 @@ func TestManifestFitsItsConfiguration(t *testing.T) {
 	w.Handle(worker.Consumer{Source: "orders"}, handler.Router{})
 	runWorker(t, w)
 	for _, path := range matches(`httpGet: \{path: ([^,]+)`, manifest) {
-		response := must(http.Get("http://" + address + path))
-		if response.Body.Close(); response.StatusCode != http.StatusOK {
-			t.Errorf("the probe of %s got %s", path, response.Status)
-		}
+		get(t, http.DefaultClient, "http://"+address+path)
 	}
 }

@@ -3,7 +3,9 @@ package acceptance_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -107,6 +109,19 @@ func tool(t *testing.T, name string) string {
 	}
 	check(t, err)
 	return path
+}
+
+// get returns the body of a page, which must be there.
+func get(t *testing.T, client *http.Client, url string) string {
+	t.Helper()
+	response, err := client.Get(url)
+	check(t, err)
+	defer response.Body.Close()
+	body := string(must(io.ReadAll(response.Body)))
+	if response.StatusCode != http.StatusOK {
+		t.Fatalf("%s gave %s: %s", url, response.Status, body)
+	}
+	return body
 }
 
 func testLog(t *testing.T) *slog.Logger { return slog.New(slog.NewTextHandler(t.Output(), nil)) }

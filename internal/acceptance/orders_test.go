@@ -1,7 +1,6 @@
 package acceptance_test
 
 import (
-	"io"
 	"net/http"
 	"net/http/cookiejar"
 	"regexp"
@@ -53,18 +52,13 @@ func TestOrdersExample(t *testing.T) {
 		child.Await("Ctrl-C")
 		address := regexp.MustCompile(`http://\S+`).FindString(child.Output())
 		browser := &http.Client{Jar: must(cookiejar.New(nil))}
-		get := func(url string) string {
-			response := must(browser.Get(url))
-			defer response.Body.Close()
-			return string(must(io.ReadAll(response.Body)))
-		}
-		link := regexp.MustCompile(`href="(queue\?[^"]*)"`).FindStringSubmatch(get(address))
+		link := regexp.MustCompile(`href="(queue\?[^"]*)"`).FindStringSubmatch(get(t, browser, address))
 		if link == nil {
 			t.Fatal("the overview does not link to the orders queue")
 		}
 		base, _, _ := strings.Cut(address, "?")
 		testenv.Eventually(t, "the console to show every cause", func() bool {
-			page := get(base + link[1])
+			page := get(t, browser, base+link[1])
 			for _, reason := range []string{"RetriesExhausted", "CardDeclined", "ValidationFailed", "MalformedBody", "IdempotencyConflict", "chargeBadly"} {
 				if !strings.Contains(page, reason) {
 					return false

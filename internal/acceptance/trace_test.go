@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -66,14 +67,14 @@ func TestOneTraceFollowsRetriesTheDeadLetterAndItsRedrive(t *testing.T) {
 				t.Errorf("span %q is in another trace", span.Name())
 			}
 			names[span.SpanContext().SpanID()] = span.SpanKind().String()
-			line := fmt.Sprintf("%v under %s", span.SpanKind(), names[span.Parent().SpanID()])
+			words := []string{span.SpanKind().String(), "under", names[span.Parent().SpanID()]}
 			attributes := attribute.NewSet(span.Attributes()...)
 			for _, key := range []attribute.Key{"settle.redrives", "settle.attempt", "settle.outcome"} {
 				if value, ok := attributes.Value(key); ok {
-					line += fmt.Sprintf(" %s=%v", key, value.AsInterface())
+					words = append(words, fmt.Sprintf("%s=%v", key, value.AsInterface()))
 				}
 			}
-			got = append(got, line)
+			got = append(got, strings.Join(words, " "))
 		}
 		want := []string{
 			"internal under nothing",

@@ -137,11 +137,11 @@ func TestErrorsGiveTheLineAndFixButNoValue(t *testing.T) {
 }
 
 func TestEveryMistakeIsReportedUpToALimit(t *testing.T) {
-	text := "parts:\n"
+	text := []byte("parts:\n")
 	for i := range 100 {
-		text += fmt.Sprintf(" p%d: {wait: 1}\n", i)
+		text = fmt.Appendf(text, " p%d: {wait: 1}\n", i)
 	}
-	if _, err := parse(text); strings.Count(err.Error(), "no unit") != maxProblems {
+	if _, err := parse(string(text)); strings.Count(err.Error(), "no unit") != maxProblems {
 		t.Errorf("got %v", err)
 	}
 }
@@ -167,10 +167,10 @@ func TestFilesAreFoundBesideTheFileAndHaveALimit(t *testing.T) {
 }
 
 func TestAnyPasswordSurvivesInAURL(t *testing.T) {
-	t.Setenv("PASSWORD", "")
+	setenv := t.Setenv
 	rapid.Check(t, func(t *rapid.T) {
 		want := rapid.StringMatching(`[ -~é]{1,20}`).Draw(t, "password")
-		os.Setenv("PASSWORD", want)
+		setenv("PASSWORD", want)
 		s, err := parse("a:\n text: amqp://user:${PASSWORD}@host/vhost")
 		u, parseErr := url.Parse(s.A.Text)
 		if err != nil || parseErr != nil {
