@@ -136,7 +136,7 @@ func TestANewModuleRunsTheReadmeAndInstallsTheCommand(t *testing.T) {
 			})
 			goCommand := func(args ...string) string { return command(t, dir, env, append([]string{"go"}, args...)...) }
 			goCommand("mod", "init", "example.com/shop")
-			goCommand("get", module+"/config@"+r.version)
+			goCommand("get", matches(`(?m)^go get (\S+)`, readCheckout("README.md"))[0]+"@"+r.version)
 			goCommand("build", "-ldflags=-s -w", "-o", "shop")
 			child := program{dir, []string{filepath.Join(dir, "shop")}}.start(t, "SETTLE_BROKER=memory://")
 			child.Await("consuming")
