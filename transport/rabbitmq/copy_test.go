@@ -159,6 +159,22 @@ func TestForeignDeadLetterExchange(t *testing.T) {
 	}
 }
 
+func TestRetriedMessageIsNotRejectedIntoNowhere(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	events, exchange, parked := b.name+".events", b.name+".errors", b.name+".parked"
+	b.queue(parked, nil)
+	b.exchange(exchange, "order.paid", parked)
+	b.queue(b.name, amqp.Table{"x-dead-letter-exchange": exchange})
+	b.exchange(events, "order.paid", b.name)
+	var seen journal
+	start(t, connect(t, b.config(rabbitmq.SourceConfig{DeadLetter: rabbitmq.DeadLetterConfig{Reject: true}})), twiceByCopy(b.name), seen.fail)
+	b.publish(events, "order.paid", numbered(1, nil)...)
+	if d := b.take(parked); d.MessageId != ids(1)[0] || len(seen.all()) != 2 {
+		t.Errorf("got letter %q after %d runs", d.MessageId, len(seen.all()))
+	}
+}
+
 func TestUnroutableDeadLetterLeavesTheOriginalInPlace(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)

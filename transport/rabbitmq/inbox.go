@@ -18,6 +18,8 @@ type receipt struct {
 	slot
 	lease *transport.Lease
 	size  int
+	// reject is set while it is being dead-lettered by a rejection, and not by a copy.
+	reject bool
 
 	marked     atomic.Bool // set once it has had a mark
 	markKey    string      // guarded by marks.mu

@@ -53,7 +53,7 @@ func (r *receiver) start(ctx context.Context) error {
 		r.warn(s)
 		r.history.update(func(h *facts) { h.args, h.sharing = s.args, cmp.Or(r.topology.sharing(s.args), h.sharing) })
 	}
-	r.dead = s.dead
+	r.dead, r.args = s.dead, s.args
 	// Several batches of copies may wait for their confirms at once.
 	r.traits = transport.Traits{Retry: r.plan.BrokerRetry && s.noRetry == nil, Marks: s.noMarks == nil, Settlers: 4}
 	if r.traits.Marks {
@@ -107,6 +107,14 @@ func (r *receiver) checkRights(ctx context.Context, s *setup) error {
 	if !r.topology.DeadLetter.Reject {
 		if err := r.transport.mayPublish(ctx, s.dead.exchange); err != nil {
 			return fmt.Errorf("dead letters have nowhere to go: %w", err)
+		}
+	}
+	if exchange, keyed := r.topology.rejectsByMessageKey(s.args); keyed {
+		switch err := r.transport.mayPublish(ctx, exchange); {
+		case unavailable(err):
+			s.noRetry = fmt.Errorf("a copy loses its routing key, so rejecting it could delete it, and it cannot be published to the dead-letter exchange: %w", err)
+		case err != nil:
+			return err
 		}
 	}
 	switch err := r.transport.mayPublish(ctx, ""); {

@@ -23,6 +23,7 @@ type receiver struct {
 	history   *history
 	lease     *transport.Lease
 	traits    transport.Traits
+	args      arguments // of the queue
 	dead      route
 	marks     *marks // nil without Traits.Marks
 

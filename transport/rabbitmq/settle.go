@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/stamp"
 	"github.com/settle/settle/transport"
 )
 
@@ -45,7 +47,7 @@ func (r *receiver) Settle(ctx context.Context, settlements []transport.Settlemen
 		case s.Err != nil:
 		case unsettledKeys[key] != nil:
 			s.Err = fmt.Errorf("an earlier message with its key is unsettled: %w", unsettledKeys[key])
-		case s.Action == transport.DeadLetter && r.topology.DeadLetter.Reject:
+		case s.Action == transport.DeadLetter && c.reject:
 			r.acks.complete(done...)
 			done = done[:0]
 			if err := r.acks.withdraw(&c.slot, func(tag uint64) error { return r.channel.Reject(tag, false) }); err != nil {
@@ -112,22 +114,39 @@ func (r *receiver) copyAll(ctx context.Context, settlements []transport.Settleme
 		if s.Action != action {
 			continue
 		}
-		switch original := &receiptOf(s).envelope; {
-		case action == transport.Retry:
-			batch = append(batch, r.topology.retryCopy(original, s.Copy))
-		case r.topology.DeadLetter.Reject:
+		c, m := receiptOf(s), &s.Delivery.Message
+		if action == transport.Retry {
+			batch, owners = append(batch, r.topology.retryCopy(&c.envelope, s.Copy)), append(owners, s)
+			continue
+		}
+		var to route
+		if to, c.reject = r.deadRoute(&c.envelope, m); c.reject {
 			s.Err = nil
 			continue
-		default:
-			batch = append(batch, publication{route: r.dead, Publishing: r.topology.deadCopy(original, &s.Delivery.Message, s.Copy, r.conn.headerRoom())})
 		}
-		owners = append(owners, s)
+		batch, owners = append(batch, publication{route: to, Publishing: r.topology.deadCopy(&c.envelope, m, s.Copy, r.conn.headerRoom())}), append(owners, s)
 	}
-	if len(batch) > 0 {
-		for i, err := range r.publish(ctx, batch) {
-			owners[i].Err = wrap(err)
+	if len(batch) == 0 {
+		return
+	}
+	for i, err := range r.publish(ctx, batch) {
+		if action == transport.DeadLetter && r.topology.DeadLetter.Reject && errors.Is(err, transport.ErrNotFound) {
+			// The first key leads nowhere, so the queue has one of its own that cannot be seen.
+			receiptOf(owners[i]).reject, err = true, nil
 		}
+		owners[i].Err = wrap(err)
 	}
+}
+
+// deadRoute says where a dead letter is published, or that it is rejected instead.
+// A retry or redrive arrives with the queue's name for its key, so a broker that
+// routes rejections by the message's key would find no binding, and delete it.
+func (r *receiver) deadRoute(e *envelope, m *handler.Message) (to route, reject bool) {
+	exchange, keyed := r.topology.rejectsByMessageKey(r.args)
+	if keyed && e.Headers[stamp.Origin] != nil && e.from == (route{key: r.queue}) && m.Origin.RoutingKey != r.queue {
+		return route{exchange, m.Origin.RoutingKey}, false
+	}
+	return r.dead, r.topology.DeadLetter.Reject
 }
 
 // publish sends to side entities, and creates them again if they have been deleted.

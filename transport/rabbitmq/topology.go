@@ -106,6 +106,15 @@ func (o *topology) isRetryQueue(name string) bool {
 
 func (o *topology) deadKey() string { return cmp.Or(o.DeadLetter.RoutingKey, o.Queue) }
 
+// rejectsByMessageKey reports whether the broker may route a rejected message by its
+// own key, because none can be seen among the queue's arguments, and on which exchange.
+func (o *topology) rejectsByMessageKey(args arguments) (exchange string, keyed bool) {
+	if exchange = o.DeadLetter.Exchange; args.has(argDeadExchange) {
+		exchange = args.text(argDeadExchange)
+	}
+	return exchange, o.DeadLetter.Reject && !args.has(argDeadKey)
+}
+
 func (o *topology) bindingKeys() []string {
 	if len(o.BindingKeys) == 0 {
 		return []string{"#"}
