@@ -39,6 +39,7 @@ type acks struct {
 	finished int // completions in all
 	frames   int // sent in all
 	paused   bool
+	deferred []func() // withdrawals that wait for resume
 	timer    *time.Timer
 	armed    bool
 }
@@ -126,16 +127,23 @@ func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
 }
 
 // withdraw settles a slot in another way than by an ack, after the acks before it.
-func (a *acks) withdraw(s *slot, settle func(tag uint64) error) error {
+// Like them it waits out a pause: credit given then could let two consumers deliver
+// at once, and so put held out of order.
+func (a *acks) withdraw(s *slot, settle func(tag uint64)) {
 	a.flush(true)
 	a.sending.Lock()
 	defer a.sending.Unlock()
 	a.mu.Lock()
+	if a.paused {
+		a.deferred = append(a.deferred, func() { a.withdraw(s, settle) })
+		a.mu.Unlock()
+		return
+	}
 	a.held = slices.DeleteFunc(a.held, func(other *slot) bool { return other == s })
 	a.finished++
 	a.frames++
 	a.mu.Unlock()
-	return settle(s.tag)
+	settle(s.tag)
 }
 
 // abandon forgets the slots, of which none will be completed, and counts them.
@@ -156,9 +164,13 @@ func (a *acks) pause() {
 
 func (a *acks) resume() {
 	a.mu.Lock()
-	a.paused = false
+	deferred := a.deferred
+	a.paused, a.deferred = false, nil
 	a.mu.Unlock()
 	a.flush(true)
+	for _, withdraw := range deferred {
+		withdraw()
+	}
 }
 
 // setPrefetch keeps coalescing from using up more than a quarter of the credit.

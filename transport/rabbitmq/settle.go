@@ -50,9 +50,7 @@ func (r *receiver) Settle(ctx context.Context, settlements []transport.Settlemen
 		case s.Action == transport.DeadLetter && c.reject:
 			r.acks.complete(done...)
 			done = done[:0]
-			if err := r.acks.withdraw(&c.slot, func(tag uint64) error { return r.channel.Reject(tag, false) }); err != nil {
-				r.fail(err)
-			}
+			r.acks.withdraw(&c.slot, r.reject)
 			r.marks.clear(c)
 		default:
 			done = append(done, &c.slot)
@@ -66,6 +64,12 @@ func (r *receiver) Settle(ctx context.Context, settlements []transport.Settlemen
 		r.storeMarks(ctx, settlements)
 	}
 	r.reportLoss(settlements)
+}
+
+func (r *receiver) reject(tag uint64) {
+	if err := r.channel.Reject(tag, false); err != nil {
+		r.fail(err)
+	}
 }
 
 // reportLoss fails every settlement if the channel closed while they were made.

@@ -138,6 +138,25 @@ func TestAcksCoverExactlyWhatIsComplete(t *testing.T) {
 	})
 }
 
+func TestRejectionWaitsForTheAcksThatAPauseHoldsBack(t *testing.T) {
+	var sent []uint64
+	record := func(tag uint64) { sent = append(sent, tag) }
+	a := &acks{send: func(prefix uint64, _ []uint64) { record(prefix) }}
+	first, second := &slot{tag: 1}, &slot{tag: 2}
+	a.hold(first)
+	a.hold(second)
+	a.pause()
+	a.complete(first)
+	a.withdraw(second, record)
+	if len(sent) > 0 {
+		t.Errorf("%v were settled during the pause", sent)
+	}
+	a.resume()
+	if diff := cmp.Diff([]uint64{1, 2}, sent); diff != "" {
+		t.Error(diff)
+	}
+}
+
 func TestAcksInOrderShareAFrame(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := &acks{send: func(uint64, []uint64) {}}
