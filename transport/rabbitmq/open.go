@@ -54,6 +54,9 @@ func (r *receiver) start(ctx context.Context) error {
 		r.history.update(func(h *facts) { h.args, h.sharing = s.args, cmp.Or(r.topology.sharing(s.args), h.sharing) })
 	}
 	r.dead, r.args = s.dead, s.args
+	_, limited := s.args.deliveryLimit(r.conn.major())
+	r.wary = known.undecodable && limited
+	r.history.update(func(h *facts) { h.undecodable = false })
 	// Several batches of copies may wait for their confirms at once.
 	r.traits = transport.Traits{Retry: r.plan.BrokerRetry && s.noRetry == nil, Marks: s.noMarks == nil, Settlers: 4}
 	if r.traits.Marks {
