@@ -19,6 +19,8 @@ type slot struct {
 	tag      uint64
 	received time.Time
 	done     bool // guarded by acks.mu
+	// last is the message, if returning it may delete it. Once held, acks.mu guards it.
+	last *envelope
 }
 
 // acks coalesces a channel's acknowledgements: one frame for the finished
@@ -153,6 +155,18 @@ func (a *acks) abandon() int {
 	n := len(a.held)
 	a.held = nil
 	return n
+}
+
+// takeLast gives, once each, the unfinished messages that a return may delete.
+func (a *acks) takeLast() (envelopes []*envelope) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, s := range a.held {
+		if s.last != nil && !s.done {
+			envelopes, s.last = append(envelopes, s.last), nil
+		}
+	}
+	return envelopes
 }
 
 // pause holds back acks, and so the broker's credit, until resume.

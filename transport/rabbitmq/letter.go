@@ -72,7 +72,7 @@ func (d Death) describe() (reason, description string) {
 	case "maxlen":
 		return "MaxLengthExceeded", "queue " + queue + " was full"
 	case "delivery_limit":
-		return "DeliveryLimitExceeded", "it was returned to queue " + queue + " too often"
+		return reasonDeliveryLimit, "it was returned to queue " + queue + " too often"
 	}
 	return text.Clean(d.Reason, maxShortString), "queue " + queue + " dead-lettered it"
 }

@@ -4,9 +4,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/rabbitmq"
 )
 
@@ -35,4 +37,33 @@ func TestUndecodableMessageSparesItsNeighboursDeliveryLimit(t *testing.T) {
 	var seen journal
 	start(t, connect(t, rabbitmq.Config{URL: b.url}), inPlace(b.name), seen.handle)
 	seen.await(t, n)
+}
+
+func TestMessageThatADeliveryLimitDeletesIsKeptAsADeadLetter(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	const limit, n = 2, 3
+	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": limit})
+	b.publish("", b.name, numbered(n, []byte("paid"))...)
+	tr := connect(t, rabbitmq.Config{URL: b.url})
+	for stop := range limit + 1 {
+		l := openLink(t, tr, b.source(), plan())
+		first := l.next()
+		for range n - 1 {
+			l.next()
+		}
+		if stop == limit {
+			l.settle(transport.Settlement{Delivery: first})
+		}
+		l.close()
+		b.awaitConsumers(b.name, 0)
+	}
+	b.awaitDepth(b.name, 0)
+	letters := browse(t, b.deadLetters(tr), -1)
+	if diff := cmp.Diff(ids(n)[1:], idsOf(letters)); diff != "" {
+		t.Fatal(diff)
+	}
+	if l := letters[0]; l.Record.Reason != "DeliveryLimitExceeded" || string(l.Message.Body) != "paid" || l.Foreign {
+		t.Errorf("got %+v", l)
+	}
 }

@@ -130,11 +130,7 @@ func (m *marks) storeBeforeClose(ctx context.Context) error {
 		}
 		return alarm
 	}
-	limit := markTimeout
-	if deadline, ok := ctx.Deadline(); ok { // closing the channel in good order matters more
-		limit = min(limit, time.Until(deadline)/2)
-	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
+	ctx, cancel := withinHalf(ctx, markTimeout) // closing the channel in good order matters more
 	defer cancel()
 	return m.store(ctx)
 }

@@ -54,7 +54,10 @@ func (r *receiver) start(ctx context.Context) error {
 		r.history.update(func(h *facts) { h.args, h.sharing = s.args, cmp.Or(r.topology.sharing(s.args), h.sharing) })
 	}
 	r.dead, r.args = s.dead, s.args
-	_, limited := s.args.deliveryLimit(r.conn.major())
+	limit, limited := s.args.deliveryLimit(r.conn.major())
+	if r.fatalReturn = -1; limited && !s.args.has(argDeadExchange) && !r.topology.DeadLetter.Reject {
+		r.fatalReturn = limit
+	}
 	r.wary = known.undecodable && limited
 	r.history.update(func(h *facts) { h.undecodable = false })
 	// Several batches of copies may wait for their confirms at once.

@@ -29,6 +29,8 @@ type receiver struct {
 	// wary is set on a link that takes one message at a time for a while, so that one
 	// which breaks the connection does not spend its neighbours' delivery limit.
 	wary bool
+	// fatalReturn is the delivery count at which a return may delete a message, or -1.
+	fatalReturn int64
 
 	active   bell           // rung when messages are delivered
 	tuning   sync.WaitGroup // the goroutine that has the use of the feed
@@ -48,6 +50,9 @@ func (r *receiver) prepare(c *receipt) {
 	c.lease = r.lease
 	c.ownDeath = r.topology.isRetryQueue(c.lastDeath().Queue)
 	c.delivery.Message = c.message()
+	if c.deliveries() == r.fatalReturn {
+		c.last = new(c.envelope)
+	}
 	if c.Expiration != "" {
 		// The broker does not say how much is left, so this errs on the late side.
 		if ms, _ := strconv.ParseInt(c.Expiration, 10, 40); ms > 0 {
@@ -239,6 +244,7 @@ func (r *receiver) shutDown(ctx context.Context) error {
 	defer context.AfterFunc(ctx, r.conn.cut)()
 	r.inbox.discard()
 	r.acks.resume()
+	r.rescue(ctx)
 	if r.marks != nil {
 		// Whoever gets the messages next must find their marks.
 		if err := r.marks.storeBeforeClose(ctx); err != nil {
@@ -260,6 +266,7 @@ func (r *receiver) shutDown(ctx context.Context) error {
 	r.flushAcks(ctx)
 	err := r.channel.Close()
 	r.transport.hangUp(ctx, r.conn)
+	r.rescue(ctx) // those that came meanwhile
 	if lost != nil {
 		return nil
 	}

@@ -61,3 +61,11 @@ func poll(ctx context.Context, limit time.Duration, cond func() bool) bool {
 	}
 	return true
 }
+
+// withinHalf ends after limit, or half of the time that ctx has left.
+func withinHalf(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline)/2)
+	}
+	return context.WithTimeout(ctx, limit)
+}
