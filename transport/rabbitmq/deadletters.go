@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -27,6 +28,8 @@ type deadLetters struct {
 	// wornAt is the delivery count at which letters are rewritten to escape the
 	// queue's delivery limit, or 0 if it has none.
 	wornAt int64
+	// unwritable is set once the broker has refused that, since each further read would spend the limit.
+	unwritable atomic.Pointer[error]
 
 	life      context.Context
 	end       context.CancelFunc
@@ -179,6 +182,9 @@ var errRewritten = errors.New("the letters were rewritten")
 
 // read gives yield no error, and returns none once yield has said stop.
 func (q *deadLetters) read(ctx context.Context, firstHand int, claim bool, wornAt int64, yield func([]*deadletter.Letter, error) bool) error {
+	if err := q.unwritable.Load(); err != nil {
+		return *err
+	}
 	r, shared, err := q.startReader(ctx, firstHand, claim)
 	if err != nil {
 		return err
@@ -226,7 +232,12 @@ func (q *deadLetters) rewrite(ctx context.Context, r *reader, page []*receipt) (
 			batch[i] = publication{route: route{key: q.name}, Publishing: p}
 		}
 		if err := q.transport.sendAll(ctx, batch); err != nil {
-			return fmt.Errorf("its delivery limit will delete letters that are read again, so set a policy with delivery-limit -1; they could not be rewritten: %w", err)
+			err = fmt.Errorf("a delivery limit may delete letters that are read again, and they could not be rewritten to reset it; mend that before "+
+				"you start again, or if the queue was declared with no limit, let this user configure it so that Settle can see that: %w", err)
+			if errors.Is(err, transport.ErrUnauthorized) || errors.Is(err, errRefused) {
+				q.unwritable.Store(&err)
+			}
+			return err
 		}
 		if err = r.remove(ctx, page); err == nil {
 			page, err = r.page(ctx)

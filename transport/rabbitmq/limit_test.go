@@ -67,3 +67,34 @@ func TestMessageThatADeliveryLimitDeletesIsKeptAsADeadLetter(t *testing.T) {
 		t.Errorf("got %+v", l)
 	}
 }
+
+func TestLettersThatCannotBeRewrittenAreNotReadToTheirLimit(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	const limit, n = 4, 80
+	dlq := b.name + ".dlq"
+	b.queue(dlq, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": limit, "x-max-length": 10, "x-overflow": "reject-publish"})
+	// Held messages do not count against the length, so this overfills it by more than a first page.
+	b.do(func(ch *amqp.Channel) error {
+		held := must(ch.Consume(dlq, "", false, false, false, false, nil))(t)
+		for range n / 5 {
+			b.publish("", dlq, numbered(5, nil)...)
+			for range 5 {
+				<-held
+			}
+		}
+		return nil
+	})
+	b.awaitDepth(dlq, n)
+	q := b.deadLetters(connect(t, rabbitmq.Config{URL: b.url}))
+	var last error
+	for range limit + 2 {
+		for _, err := range q.Browse(t.Context()) {
+			last = err
+		}
+	}
+	wantError(t, last, nil, "could not be rewritten")
+	if got := b.depth(dlq); got != n {
+		t.Errorf("%d of %d letters are left", got, n)
+	}
+}
