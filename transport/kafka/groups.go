@@ -33,6 +33,11 @@ func (g *groups) join(ctx context.Context, r *receiver) (*member, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, m := range g.members {
+		if err := m.clash(r.layout); err != nil {
+			return nil, err
+		}
+	}
+	for _, m := range g.members {
 		if m.group == r.layout.Group && m.admits(r) {
 			m.add(r)
 			return m, nil

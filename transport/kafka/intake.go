@@ -193,6 +193,9 @@ func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 		p.hold(&c.entry, mark)
 		c.partition, c.size = p, size
 		c.delivery.Receipt, c.delivery.Mark, c.delivery.Redelivered = c, mark, p.suspects(r.Offset)
+		if p.delay > 0 {
+			c.delivery.Unreadable = in.layout.misplaced(r)
+		}
 		in.picked = append(in.picked, r)
 		taken.messages++
 		taken.bytes += size
@@ -237,8 +240,8 @@ func (in *intake) claims(f *feed, now time.Time) bool {
 	}
 	r, waited := f.records[0], !f.due.IsZero()
 	f.due = time.Time{}
-	state, own := stampOf(r), in.layout.source
-	if state.Source != "" && (state.Source != own.Name || state.Group != own.Group) {
+	state := stampOf(r)
+	if in.layout.leaves(r, state) {
 		if !f.shared {
 			in.log.Warn("skipping another consumer's records in a retry topic", "topic", r.Topic, "source", state.Source, "group", state.Group)
 		}

@@ -23,7 +23,9 @@ const reasonUnknown = "Unknown"
 func (l *layout) letter(t *topic, r *kgo.Record) *deadletter.Letter {
 	letter := deadletter.Parse(fmt.Sprintf("%d:%d", r.Partition, r.Offset), messageOf(t, r))
 	record := &letter.Record
-	if record.Source != "" {
+	if o := ownerOf(r.Headers); o != (owner{}) {
+		letter.Foreign = o != l.owner()
+	} else if record.Source != "" {
 		letter.Foreign = record.Source != l.source.Name || record.Group != l.source.Group
 	} else if record.Reason == "" && (readSpring(letter) || readConnect(letter)) {
 		// A source without a group says nothing of what the other framework's was called.
@@ -39,15 +41,16 @@ func (l *layout) letter(t *topic, r *kgo.Record) *deadletter.Letter {
 
 // address makes a record this consumer's alone, even in a retry topic that is shared.
 func (l *layout) address(r *kgo.Record) {
+	r.Headers = append(r.Headers, l.owner().header())
 	state := stampOf(r)
 	if state.Source == l.source.Name && state.Group == l.source.Group {
 		return
 	}
-	owner := stamp.Write(&handler.Message{}, stamp.State{Source: l.source.Name, Group: l.source.Group})
+	names := stamp.Write(&handler.Message{}, stamp.State{Source: l.source.Name, Group: l.source.Group})
 	r.Headers = slices.DeleteFunc(r.Headers, func(h kgo.RecordHeader) bool {
 		return h.Key == stamp.Version || h.Key == stamp.Source || h.Key == stamp.Group
 	})
-	r.Headers, _ = appendHeaders(r.Headers, owner) // they are all text
+	r.Headers, _ = appendHeaders(r.Headers, names) // they are all text
 }
 
 // readSpring reads Spring Kafka's headers, under the names of its dead-letter publisher

@@ -102,6 +102,18 @@ func (m *member) admits(r *receiver) bool {
 	return m.broken == nil && !slices.ContainsFunc(r.topicNames(), func(name string) bool { return m.receivers[name] != nil })
 }
 
+// clash returns an error if the member reads l's retry topics, in l's group, for another source.
+func (m *member) clash(l *layout) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, r := range m.receivers {
+		if other := r.layout; other.Group == l.Group && other.RetryPrefix == l.RetryPrefix && other.Topic != l.Topic {
+			return l.sharingError(other.Topic)
+		}
+	}
+	return nil
+}
+
 func (m *member) add(r *receiver) {
 	m.mu.Lock()
 	if m.broken != nil {

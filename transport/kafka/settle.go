@@ -64,7 +64,11 @@ func (r *receiver) sendCopies(ctx context.Context, topic string, settlements []*
 		var records []*kgo.Record
 		for _, s := range settlements {
 			var record *kgo.Record
-			if record, s.Err = s.Delivery.Receipt.(*receipt).copy(copyHeaders(s, budget)); s.Err == nil {
+			c := s.Delivery.Receipt.(*receipt)
+			if record, s.Err = c.copy(copyHeaders(s, budget)); s.Err == nil {
+				if budget > 0 {
+					record.Headers = append(record.Headers, r.ownerFor(c).header())
+				}
 				sent, records = append(sent, s), append(records, record)
 			}
 		}
@@ -78,6 +82,14 @@ func (r *receiver) sendCopies(ctx context.Context, topic string, settlements []*
 			return
 		}
 	}
+}
+
+// ownerFor keeps the owner of a misplaced record, so that no redrive gives it to this consumer.
+func (r *receiver) ownerFor(c *receipt) owner {
+	if c.partition.delay > 0 {
+		return cmp.Or(ownerOf(c.headers), r.layout.owner())
+	}
+	return r.layout.owner()
 }
 
 func copyHeaders(s *transport.Settlement, budget int) handler.Headers {
