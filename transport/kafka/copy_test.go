@@ -125,6 +125,30 @@ func TestBacklogOfWaitingRetriesDoesNotStopTheSource(t *testing.T) {
 	}
 }
 
+func TestDueRetryWithNoShareOfTheWindowWaitsWithoutSpinning(t *testing.T) {
+	t.Parallel()
+	c := fakeCluster(t)
+	source := c.source(t, 1)
+	tier := source.Name + ".retry.10s"
+	c.create(t, tier, 1)
+	l := receive(t, c.connect(t), source, func(p *transport.Plan) { p.Concurrency, p.Window = 1, 8 })
+	c.fill(t, source.Name, 0, 1)
+	l.take(1)
+	due := time.Now().Add(2 * time.Second)
+	c.produce(t, tier, &kgo.Record{}, &kgo.Record{}, &kgo.Record{Headers: headers(stamp.Version, "1", stamp.Due, due.Format(time.RFC3339Nano))})
+	held := l.take(2)
+	c.fill(t, source.Name, 0, 3)
+	l.take(3)
+	time.Sleep(time.Until(due) + 500*time.Millisecond)
+	l.locked(func() {
+		if l.asked > 200 {
+			t.Errorf("the receiver asked for room %d times", l.asked)
+		}
+	})
+	l.complete(held...)
+	l.take(1)
+}
+
 func TestSharedRetryTopicGivesEachGroupItsOwnCopies(t *testing.T) {
 	t.Parallel()
 	c := fakeCluster(t)

@@ -145,7 +145,9 @@ func (in *intake) deliver(room transport.Room, now time.Time) (moved bool, due t
 		if len(f.records) < before {
 			moved, idle = true, -1
 		}
-		due = earliest(due, f.due)
+		if f.due.After(now) { // one that is overdue waits for room or a commit, and those ring
+			due = earliest(due, f.due)
+		}
 	}
 	in.mu.Unlock()
 

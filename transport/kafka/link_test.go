@@ -26,6 +26,7 @@ type link struct {
 	mu       sync.Mutex
 	waiting  []*transport.Delivery
 	paused   bool
+	asked    int // calls of Room
 	reported error
 	onDrain  func(context.Context, *transport.Lease)
 }
@@ -82,6 +83,7 @@ func (l *link) Room(ctx context.Context) (transport.Room, error) {
 	for ctx.Err() == nil {
 		l.mu.Lock()
 		paused := l.paused
+		l.asked++
 		l.mu.Unlock()
 		if !paused {
 			return transport.Room{Messages: 1000, Bytes: 1 << 30}, nil
