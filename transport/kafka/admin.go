@@ -28,7 +28,7 @@ func (t *Transport) Entities(source transport.Source, plan transport.Plan) ([]tr
 	if l.Partitions > 0 {
 		entities[0].Settings = []string{fmt.Sprintf("partitions=%d", l.Partitions)}
 	}
-	for _, b := range l.sideTopics(&topic{}, plan) {
+	for _, b := range l.sideTopics(&topic{}, plan, 0) {
 		e := transport.Entity{Kind: "topic", Name: b.name, Purpose: "retries", Rights: []string{"READ", "WRITE"}}
 		switch b.name {
 		case l.DeadLetterTopic:
@@ -44,7 +44,7 @@ func (t *Transport) Entities(source transport.Source, plan transport.Plan) ([]tr
 		}
 		e.Settings = []string{"partitions=" + partitions, "replication.factor=the source's"}
 		b.settings[settingMinInSync] = "the source's"
-		b.settings[settingMaxBytes] = fmt.Sprintf("the source's + %d", headroom)
+		b.settings[settingMaxBytes] = fmt.Sprintf("%d, or at least the source's + %d", maxBatchBytes, headroom)
 		for _, name := range slices.Sorted(maps.Keys(b.settings)) {
 			e.Settings = append(e.Settings, name+"="+b.settings[name])
 		}
@@ -67,7 +67,7 @@ func (t *Transport) Provision(ctx context.Context, source transport.Source, plan
 		return t.failed("provision", s.need(l.Topic, kadm.OpCreate))
 	}
 	var errs []error
-	for _, b := range l.sideTopics(s.topics[l.Topic], plan) {
+	for _, b := range l.sideTopics(s.topics[l.Topic], plan, 0) {
 		if s.topics[b.name].err != nil {
 			errs = append(errs, s.need(b.name, kadm.OpCreate))
 		}

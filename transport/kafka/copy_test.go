@@ -205,6 +205,35 @@ func TestRecordTooLargeForTheDeadLetterTopicStaysAndSparesItsNeighbours(t *testi
 	})
 }
 
+func TestCreatedTopicsHaveRoomForWhateverTheSourceComesToTake(t *testing.T) {
+	t.Parallel()
+	onBoth(t, func(t *testing.T, c *cluster) {
+		source := c.source(t, 1, "max.message.bytes=10000")
+		k := c.connect(t)
+		l := receive(t, k, source)
+		c.limit(t, source.Name, "300000")
+		c.produce(t, source.Name, &kgo.Record{Value: noise(299_900)})
+		l.settle(deadLetter(source, l.take(1)[0], errors.New("declined")))
+		queue := openQueue(t, k, source)
+		letters := browse(t, queue)
+		same(t, "error", letters[0].Record.Error, "declined")
+		check(t, queue.Send(t.Context(), letters))
+		same(t, "size of the redriven record", len(l.take(1)[0].Message.Body), 299_900)
+	})
+}
+
+func TestClusterThatCapsRecordSizeStillGetsItsSideTopics(t *testing.T) {
+	t.Parallel()
+	c := fakeCluster(t)
+	source := c.source(t, 1, "max.message.bytes=10000")
+	c.fake.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.CreateTopics}, Err: kerr.PolicyViolation})
+	c.produce(t, source.Name, &kgo.Record{Value: noise(9_900)})
+	k := c.connect(t)
+	l := receive(t, k, source)
+	l.settle(deadLetter(source, l.take(1)[0], errors.New("declined")))
+	same(t, "error", browse(t, openQueue(t, k, source))[0].Record.Error, "declined")
+}
+
 func TestDeletedDeadLetterTopicKeepsTheOriginalUntilItIsBack(t *testing.T) {
 	t.Parallel()
 	onBoth(t, func(t *testing.T, c *cluster) {

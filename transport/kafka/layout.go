@@ -91,13 +91,18 @@ const (
 )
 
 // sideTopics plans the topics that go with a source, which need not have been found.
-func (l *layout) sideTopics(source *topic, plan transport.Plan) []blueprint {
+// They take records of at least room bytes: the source's own limit may be unknown or be
+// raised later, and it measures records as their producer compressed them.
+func (l *layout) sideTopics(source *topic, plan transport.Plan, room int64) []blueprint {
+	if n, ok := source.number(settingMaxBytes); ok {
+		room = max(room, min(n+headroom, 1<<31-1))
+	}
 	side := func(name string, partitions int, cleanup string, retention int64) blueprint {
 		b := blueprint{name, partitions, source.replicas, map[string]string{
 			settingCleanup: cleanup, settingRetention: strconv.FormatInt(retention, 10), settingRetentionBytes: "-1",
 		}}
-		if n, ok := source.number(settingMaxBytes); ok {
-			b.settings[settingMaxBytes] = strconv.FormatInt(min(n+headroom, 1<<31-1), 10)
+		if room > 0 {
+			b.settings[settingMaxBytes] = strconv.FormatInt(room, 10)
 		}
 		if n, ok := source.number(settingMinInSync); ok {
 			b.settings[settingMinInSync] = strconv.FormatInt(n, 10)
@@ -138,8 +143,11 @@ func (l *layout) survey(ctx context.Context, client *kgo.Client, plan transport.
 		if err := loadSettings(ctx, client, source); err != nil {
 			return nil, err
 		}
-		if err := s.create(ctx, client, dryRun, l.sideTopics(source, plan)...); err != nil {
-			return nil, err
+		// The second round is for a cluster that caps max.message.bytes, as hosted ones do.
+		for _, room := range []int64{maxBatchBytes, 0} {
+			if err := s.create(ctx, client, dryRun, l.sideTopics(source, plan, room)...); err != nil {
+				return nil, err
+			}
 		}
 	}
 	return s, loadSettings(ctx, client, slices.Collect(maps.Values(s.topics))...)
@@ -177,6 +185,7 @@ func (s *survey) create(ctx context.Context, client *kgo.Client, dryRun bool, bl
 		case dryRun:
 			s.refused[r.Topic] = nil
 		default:
+			delete(s.refused, r.Topic)
 			created = append(created, r.Topic)
 		}
 	}
