@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/settle/settle/handler"
 	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/kafka"
 )
@@ -20,7 +21,7 @@ func TestGroupsThatDifferOnlyInConfigurationKeepTheirCopiesApart(t *testing.T) {
 		d := l.take(2)[i]
 		l.settle(retryAt(source, d, time.Now()))
 		back := l.take(1)[0]
-		same(t, "offset of the copy that "+group+" got", back.Message.Origin.Offset, int64(i))
+		same(t, "the copy that "+group+" got", back.Message.Origin, handler.Origin{Entity: "retry.1s", Offset: int64(i)})
 		l.settle(deadLetter(source, back, nil))
 	}
 	var foreign []bool
