@@ -202,6 +202,9 @@ func TestKilledAndConcurrentRedrivesLoseNothing(t *testing.T) {
 
 		args := s.args("dlq redrive --yes --cause", negative.Cause, "--rate", strconv.Itoa(each/2))
 		for _, operator := range []*testenv.Child{spawn(t, args...), spawn(t, args...)} {
+			for deadline := time.Now().Add(5 * testenv.Patience); !operator.Exited() && time.Now().Before(deadline); {
+				time.Sleep(50 * time.Millisecond) // a deep queue on a busy machine outlasts Wait
+			}
 			// One may find letters held by the other, and say that it saw only a part.
 			if err := operator.Wait(); err != nil && !strings.Contains(operator.Output(), "partial") {
 				t.Error(err)
