@@ -103,9 +103,10 @@ func nextToken(s string) (token, rest string) {
 	switch {
 	case isQuote(first):
 		for i := 1; i < len(s); i++ {
-			if s[i] == '\\' {
+			switch s[i] {
+			case '\\':
 				i++
-			} else if s[i] == s[0] {
+			case s[0]:
 				return s[:i+1], s[i+1:]
 			}
 		}

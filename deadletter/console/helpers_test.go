@@ -39,7 +39,8 @@ func incident(n int) *fake.Queue {
 	var letters []*deadletter.Letter
 	for i := range n {
 		id := fmt.Sprint("order-", 48200+i)
-		r, hoursAgo := deadletter.Record{Reason: deadletter.ReasonExhausted, Attempts: 8}, 0.0
+		r := deadletter.Record{Reason: deadletter.ReasonExhausted, Attempts: 8}
+		var hoursAgo float64
 		switch {
 		case i%10 < 6:
 			r.Error, hoursAgo = fmt.Sprintf("charge %s: payment gateway answered %d", id, 502+i%3), 4+random.NormFloat64()*0.7
