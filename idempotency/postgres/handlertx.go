@@ -63,6 +63,14 @@ func (h *handlerTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.C
 	switch tag.String() {
 	case "COMMIT", "BEGIN", "START TRANSACTION":
 		return tag, h.refuse()
+	case "ROLLBACK": // to a savepoint, unless the transaction that wrote the record is gone
+		var wrote bool
+		if err := h.inner.QueryRow(ctx, "select txid_current_if_assigned() is not null").Scan(&wrote); err != nil {
+			return tag, err
+		}
+		if !wrote {
+			return tag, h.refuse()
+		}
 	}
 	if h.inner.Conn().PgConn().TxStatus() == 'I' {
 		return tag, h.refuse()

@@ -174,3 +174,18 @@ func TestEveryQueryModeWorks(t *testing.T) {
 		}
 	}
 }
+
+func TestRollbackAndChainIsNotTakenForSuccess(t *testing.T) {
+	s := newSite(t, "create table t (n int)")
+	inbox := s.inbox(idempotency.Transaction, postgres.Config{})
+	for rollback, reason := range map[string]string{"rollback and chain": "TransactionEnded", "rollback to mine": ""} {
+		err := do(t.Context(), inbox, rollback, func(ctx context.Context) error {
+			return errors.Join(exec(ctx, "savepoint mine"), exec(ctx, rollback), exec(ctx, "insert into t values (1)"))
+		})
+		if handler.OutcomeOf(err).Reason != reason || reason == "" && err != nil {
+			t.Errorf("%s gave %v, want the reason %q", rollback, err, reason)
+		}
+	}
+	s.want("select count(*) from t", 1)
+	s.want("select count(*) from settle_inbox", 1)
+}
