@@ -69,14 +69,14 @@ func targets() []workload {
 		{"effects/kafka-postgres", "Kafka to PostgreSQL, effects once", kafkaTrial(400_000).with(func(t *trial) { t.Store = inPostgres }), []contender{
 			{"settle, batches", "settle", func(t *trial) { t.Mode, t.InFlight = batches, 4 }},
 			{"settle, queued", "settle", func(t *trial) { t.Mode, t.InFlight = queued, 512 }},
-			{"settle, Tx", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 32 }},
+			{"settle, Tx", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
 			{"raw, a transaction each", "raw", inFlight(32)},
 		}},
 		{"store/postgres", "the inbox alone, against a hand-written transaction for each message", trial{Store: inPostgres}, []contender{
 			{"hand-written, 32", "raw", inFlight(32)},
 			{"hand-written, 16", "raw", inFlight(16)},
 			{"hand-written, 64", "raw", inFlight(64)},
-			{"Tx, 32", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 32 }},
+			{"Tx, 64", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
 			{"queued, 512", "settle", func(t *trial) { t.Mode, t.InFlight = queued, 512 }},
 			{"batches, 4 of 128", "settle", func(t *trial) { t.Mode, t.InFlight = batches, 4 }},
 		}},
