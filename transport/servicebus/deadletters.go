@@ -124,11 +124,11 @@ func (q *deadLetters) lasts(ctx context.Context) ([]int64, error) {
 // Browse merges the queues by time of death.
 func (q *deadLetters) Browse(ctx context.Context) iter.Seq2[*deadletter.Letter, error] {
 	return func(yield func(*deadletter.Letter, error) bool) {
-		lasts, err := q.lasts(ctx)
+		var err error
 		heads := make([]*deadletter.Letter, len(q.queues))
 		advance := make([]func() error, len(q.queues))
 		for i := 0; err == nil && i < len(q.queues); i++ {
-			next, stop := iter.Pull2(q.t.pagerOf(q.queues[i]).between(ctx, 0, lasts[i]))
+			next, stop := iter.Pull2(q.t.pagerOf(q.queues[i]).listing(ctx))
 			defer stop()
 			advance[i] = func() error {
 				m, err, _ := next()

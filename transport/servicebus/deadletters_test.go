@@ -150,19 +150,20 @@ func TestASlowClaimKeepsItsPageAndOffersEachLetterOnce(t *testing.T) {
 
 func TestTheFirstLetterOfADeepQueueTakesFewRoundTrips(t *testing.T) {
 	t.Parallel()
-	total := sized(5000, 400_000)
+	total := sized(2600, 400_000)
 	n := startQueue(t, sbtest.Queue{})
 	n.bury(ordersDLQ, total)
 	n.SetLatency(10 * time.Millisecond)
 	start := time.Now()
 	queue := deadLetters(t, n.as(sbtest.Listen), orders())
+	var peeks int
 	for _, err := range queue.Browse(t.Context()) {
 		check(t, err)
+		peeks = n.Calls(sbtest.OpPeek, "")
 		break
 	}
-	peeks := n.Calls(sbtest.OpPeek, "")
 	t.Logf("the first of %d letters took %v and %d peeks, connecting included", total, time.Since(start), peeks)
-	if peeks > 40 {
+	if peeks > 12 {
 		t.Errorf("it took %d peeks", peeks)
 	}
 

@@ -2,6 +2,7 @@ package servicebus
 
 import (
 	"context"
+	"iter"
 	"math"
 	"slices"
 	"testing"
@@ -56,12 +57,38 @@ func TestPagingFindsEveryMessageThroughGapsAndShortPages(t *testing.T) {
 			}
 			return page, nil
 		})
-		var got []int64
-		for m := range p.present(t.Context()) {
-			got = append(got, *m.SequenceNumber)
+		for _, messages := range []iter.Seq2[*azservicebus.ReceivedMessage, error]{p.present(t.Context()), p.listing(t.Context())} {
+			var got []int64
+			for m := range messages {
+				got = append(got, *m.SequenceNumber)
+			}
+			if !slices.Equal(got, numbers) {
+				t.Errorf("got %v", got)
+			}
 		}
-		if !slices.Equal(got, numbers) {
-			t.Errorf("got %v", got)
+	})
+}
+
+func TestAListingStartsAfterTwoRoundTripsAndEndsWhileLettersKeepComing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const roundTrip, depth = 10 * time.Millisecond, 4000
+		start := time.Now()
+		p := pager(func(_ context.Context, from int64, n int) (page []*azservicebus.ReceivedMessage, _ error) {
+			time.Sleep(roundTrip)
+			for end := depth + int64(time.Since(start)/time.Second); from < end && len(page) < n; from++ {
+				page = append(page, &azservicebus.ReceivedMessage{SequenceNumber: new(from)})
+			}
+			return page, nil
+		})
+		listed := 0
+		for range p.listing(t.Context()) {
+			if listed++; listed == 1 && time.Since(start) > 2*roundTrip {
+				t.Errorf("the first letter took %v", time.Since(start))
+			}
+			time.Sleep(time.Second / 2)
+		}
+		if listed != depth {
+			t.Errorf("%d letters were listed, want %d", listed, depth)
 		}
 	})
 }

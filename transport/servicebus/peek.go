@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"math"
+	"sync"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 
@@ -107,6 +108,43 @@ func (p pager) present(ctx context.Context) iter.Seq2[*azservicebus.ReceivedMess
 			return
 		}
 		p.between(ctx, 0, last)(yield)
+	}
+}
+
+// listing is like present, but if there is a second page it looks for the end while the
+// caller has the first. So it may also yield what arrives in its first few dozen round trips.
+func (p pager) listing(ctx context.Context) iter.Seq2[*azservicebus.ReceivedMessage, error] {
+	return func(yield func(*azservicebus.ReceivedMessage, error) bool) {
+		var next int64
+		var more []*azservicebus.ReceivedMessage
+		first, err := p(ctx, 0, maxPeek)
+		if len(first) > 0 {
+			next = value(first[len(first)-1].SequenceNumber) + 1
+			more, err = p(ctx, next, 1)
+		}
+		if err != nil {
+			yield(nil, err)
+			return
+		}
+
+		ctx, cancel := context.WithCancel(ctx)
+		var search sync.WaitGroup
+		defer search.Wait()
+		defer cancel()
+		last := int64(-1)
+		if len(more) > 0 {
+			search.Go(func() { last, err = p.last(ctx) })
+		}
+		for _, m := range first {
+			if !yield(m, nil) {
+				return
+			}
+		}
+		if search.Wait(); err != nil {
+			yield(nil, err)
+			return
+		}
+		p.between(ctx, next, last)(yield)
 	}
 }
 
