@@ -66,6 +66,28 @@ type claim struct {
 	next     int64
 	progress time.Time
 	lockTime time.Duration
+	pace     pace
+}
+
+// A pace tells when a claim crawls. Letters that stay come again as their locks run
+// out, and once there are enough of them they leave no time for new ones.
+type pace struct {
+	since          time.Time
+	fresh, repeats int
+	// offering is the time that the caller took.
+	offering time.Duration
+}
+
+// crawls judges each period once it is over.
+func (p *pace) crawls(period time.Duration) bool {
+	const mostRepeats = 20 // for each new letter
+	elapsed := time.Since(p.since)
+	if elapsed < period {
+		return false
+	}
+	past := *p
+	*p = pace{since: time.Now()}
+	return past.repeats > mostRepeats*past.fresh && past.offering < elapsed/2
 }
 
 // A lock is zero once it is given back.
@@ -75,7 +97,7 @@ type lock struct {
 }
 
 func (c *claim) run(ctx context.Context) error {
-	c.progress = time.Now()
+	c.progress, c.pace.since = time.Now(), time.Now()
 	for {
 		if done, err := c.finished(ctx); done || err != nil {
 			return err
@@ -94,7 +116,7 @@ func (c *claim) run(ctx context.Context) error {
 	}
 }
 
-// finished peeks for a letter that has not been offered, and gives up if none has for two lock periods.
+// finished peeks for a letter that has not been offered, and gives up if few or none have for two lock periods.
 func (c *claim) finished(ctx context.Context) (bool, error) {
 	for m, err := range c.q.t.pagerOf(c.entity).between(ctx, c.next, c.last) {
 		if err != nil {
@@ -107,7 +129,7 @@ func (c *claim) finished(ctx context.Context) (bool, error) {
 		if sequence > c.next {
 			c.next, c.progress = sequence, time.Now()
 		}
-		if time.Since(c.progress) > 2*c.lockTime+closeTimeout || len(c.passed) > maxPassed {
+		if patience := 2*c.lockTime + closeTimeout; time.Since(c.progress) > patience || c.pace.crawls(patience) || len(c.passed) > maxPassed {
 			return false, fmt.Errorf("servicebus: %s: %w: the rest are locked by another reader, or lie behind too many that stay; raise LockDuration, or deal with the oldest first", c.entity, deadletter.ErrPartial)
 		}
 		return false, nil
@@ -158,7 +180,7 @@ func (c *claim) pass(ctx context.Context) error {
 		if len(fresh) > 0 && !c.offer(f.link, fresh) {
 			return errStopped
 		}
-		if short || len(fresh) == 0 || len(c.passed) > maxPassed {
+		if short || len(fresh) < len(batch) || len(c.passed) > maxPassed {
 			if done, err := c.finished(ctx); done || err != nil {
 				return err
 			}
@@ -195,6 +217,8 @@ func (c *claim) sort(batch []*azservicebus.ReceivedMessage) (fresh []*azserviceb
 		c.passed[sequence] = lock{m.LockToken, value(m.LockedUntil).Unix()}
 		c.lockTime = max(c.q.t.clock.left(value(m.LockedUntil)), 0)
 	}
+	c.pace.fresh += len(fresh)
+	c.pace.repeats += len(batch) - len(fresh)
 	return fresh
 }
 
@@ -216,7 +240,9 @@ func (c *claim) offer(link *azservicebus.Receiver, messages []*azservicebus.Rece
 	maps.Copy(q.claimed, held)
 	q.mu.Unlock()
 
+	offered := time.Now()
 	defer func() {
+		c.pace.offering += time.Since(offered)
 		for ref, h := range held {
 			h.lease.Release()
 			q.mu.Lock()

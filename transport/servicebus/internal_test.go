@@ -93,6 +93,28 @@ func TestAListingStartsAfterTwoRoundTripsAndEndsWhileLettersKeepComing(t *testin
 	})
 }
 
+func TestAClaimCrawlsOnlyIfRepeatsTakeItsTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const period = 2 * time.Minute
+		for name, c := range map[string]struct {
+			pace   pace
+			crawls bool
+		}{
+			"near the limit":      {pace{fresh: 1000, repeats: 119_000}, true},
+			"at half the limit":   {pace{fresh: 60_000, repeats: 60_000}, false},
+			"with a slow caller":  {pace{fresh: 500, repeats: 40_000, offering: period * 3 / 4}, false},
+			"waiting for another": {pace{}, false},
+		} {
+			c.pace.since = time.Now()
+			early := c.pace.crawls(period)
+			time.Sleep(period)
+			if got := c.pace.crawls(period); early || got != c.crawls {
+				t.Errorf("%s: it crawls: %v at once, and %v after the period", name, early, got)
+			}
+		}
+	})
+}
+
 func FuzzParseEntry(f *testing.F) {
 	f.Add("orders:7:1700000000000 2 1 3 1700000001000 0 0 42")
 	f.Add("orders:7:1 2 9 3 0 0 0")
