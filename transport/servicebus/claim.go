@@ -24,7 +24,9 @@ const (
 	// maxPassed bounds the memory of a claim, at about 100 bytes for each letter that stays.
 	maxPassed = 500_000
 	// claimIdle is how long a claim waits for letters before it looks why none come.
-	claimIdle = time.Second
+	// It doubles with each pass, up to maxClaimIdle, in case the broker is throttling.
+	claimIdle    = time.Second
+	maxClaimIdle = 16 * time.Second
 )
 
 // A claimed letter is in a page that the caller has.
@@ -98,11 +100,11 @@ type lock struct {
 
 func (c *claim) run(ctx context.Context) error {
 	c.progress, c.pace.since = time.Now(), time.Now()
-	for {
+	for idle := claimIdle; ; idle = min(2*idle, maxClaimIdle) {
 		if done, err := c.finished(ctx); done || err != nil {
 			return err
 		}
-		if err := c.pass(ctx); err != nil {
+		if err := c.pass(ctx, idle); err != nil {
 			return err
 		}
 		if done, err := c.finished(ctx); done || err != nil {
@@ -139,7 +141,7 @@ func (c *claim) finished(ctx context.Context) (bool, error) {
 }
 
 // pass offers letters until no more come, and then unlocks those that stay.
-func (c *claim) pass(ctx context.Context) error {
+func (c *claim) pass(ctx context.Context, idle time.Duration) error {
 	f := newFeed()
 	conn, err := c.q.t.connect(f.hooks())
 	if err != nil {
@@ -162,7 +164,14 @@ func (c *claim) pass(ctx context.Context) error {
 
 	for size := firstPage; ; {
 		f.want(size)
-		batch := collect(ctx, f, size)
+		batch := collect(ctx, f, size, idle)
+		if len(batch) == 0 {
+			// The next pass would start at the head again, so first rule out a slow link.
+			waiting, cancel := context.WithTimeout(ctx, callTimeout)
+			f.catchUp(waiting)
+			cancel()
+			batch = f.drain()
+		}
 		fresh := c.sort(batch)
 		switch {
 		case ctx.Err() != nil:
@@ -189,8 +198,8 @@ func (c *claim) pass(ctx context.Context) error {
 }
 
 // collect waits for n messages, or until they stop coming.
-func collect(ctx context.Context, f *feed, n int) (batch []*azservicebus.ReceivedMessage) {
-	for patience := claimIdle; len(batch) < n; {
+func collect(ctx context.Context, f *feed, n int, patience time.Duration) (batch []*azservicebus.ReceivedMessage) {
+	for len(batch) < n {
 		select {
 		case <-f.ready:
 			if batch = append(batch, f.drain()...); len(batch) > 0 {

@@ -148,6 +148,24 @@ func TestASlowClaimKeepsItsPageAndOffersEachLetterOnce(t *testing.T) {
 	}
 }
 
+func TestAClaimDoesNotStartAgainWhenTheLinkIsSlow(t *testing.T) {
+	t.Parallel()
+	n := startQueue(t, sbtest.Queue{})
+	n.bury(ordersDLQ, 40)
+	pages := 0
+	for _, err := range deadLetters(t, n.client, orders()).Claim(t.Context()) {
+		check(t, err)
+		if pages++; pages == 1 {
+			n.SetLatency(1500 * time.Millisecond)
+			continue
+		}
+		n.SetLatency(0)
+		if unlocked := n.Calls(sbtest.OpAbandon, ""); unlocked > 0 {
+			t.Fatalf("%d letters were unlocked before page %d", unlocked, pages)
+		}
+	}
+}
+
 func TestTheFirstLetterOfADeepQueueTakesFewRoundTrips(t *testing.T) {
 	t.Parallel()
 	total := sized(2600, 400_000)
