@@ -220,3 +220,18 @@ func TestCheckReportsWhatWouldLoseOrStallMessages(t *testing.T) {
 		t.Error("Check created a queue")
 	}
 }
+
+func TestALayoutThatCouldSendRetriesToASiblingIsRefused(t *testing.T) {
+	t.Parallel()
+	const url = "Endpoint=sb://127.0.0.1:1;SharedAccessKeyName=n;SharedAccessKey=k" // never dialled
+	_, err := servicebus.New(servicebus.Config{URL: url, Sources: map[string]servicebus.SourceConfig{
+		"events.audit": {RetryQueue: "retries"}, "events.billing": {RetryQueue: "Retries"},
+	}})
+	if err == nil || !strings.Contains(err.Error(), "the same RetryQueue") {
+		t.Errorf("a shared retry queue gave %v", err)
+	}
+	_, err = connect(t, servicebus.Config{URL: url}).Entities(transport.Source{Name: billingPath}, plan())
+	if err == nil || !strings.Contains(err.Error(), "as the group") {
+		t.Errorf("a subscription's path as a queue gave %v", err)
+	}
+}

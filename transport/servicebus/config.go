@@ -5,7 +5,10 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
@@ -106,6 +109,14 @@ func (c Config) validate() error {
 		if err := source.validate(); err != nil {
 			errs = append(errs, fmt.Errorf("source %q: %w", name, err))
 		}
+	}
+	readers := map[string]string{} // by retry queue
+	for _, name := range slices.Sorted(maps.Keys(c.Sources)) {
+		queue := strings.ToLower(c.Sources[name].RetryQueue)
+		if other, shared := readers[queue]; shared && queue != "" {
+			errs = append(errs, fmt.Errorf("sources %q and %q have the same RetryQueue, so each would get the other's retries; give each its own", other, name))
+		}
+		readers[queue] = name
 	}
 	return errors.Join(errs...)
 }

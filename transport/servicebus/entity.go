@@ -110,6 +110,9 @@ func (t *Transport) layoutOf(source transport.Source) (layout, error) {
 	case l.RetryQueue != "" || l.Create.SQLFilter != "" || l.Create.CorrelationFilter != nil:
 		err = errors.New("RetryQueue and filters are for subscriptions; remove them, or give the consumer a group")
 	}
+	if err == nil && strings.Contains(strings.ToLower(l.source.name), "/subscriptions/") {
+		err = errors.New("it is the path of a subscription; give the topic as the source, and the subscription as the group")
+	}
 	if err == nil && (strings.EqualFold(l.marks.name, l.source.name) || strings.EqualFold(l.marks.name, l.retries.name)) {
 		err = errors.New("MarkQueue also holds messages; name a queue of its own")
 	}
