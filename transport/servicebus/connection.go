@@ -102,8 +102,10 @@ func (t *Transport) dial(ctx context.Context) (net.Conn, error) {
 	case t.config.WebSockets:
 		u := t.endpoint.web(0)
 		u.Path = "/$servicebus/websocket"
+		// A redirect could take the token to another host, or out of TLS.
+		client := &http.Client{Transport: t.web, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 		//nolint:bodyclose // The library owns the response's body.
-		ws, _, err := websocket.Dial(ctx, u.String(), &websocket.DialOptions{HTTPClient: &http.Client{Transport: t.web}, Subprotocols: []string{"amqp"}})
+		ws, _, err := websocket.Dial(ctx, u.String(), &websocket.DialOptions{HTTPClient: client, Subprotocols: []string{"amqp"}})
 		if err != nil {
 			return nil, err
 		}

@@ -7,7 +7,9 @@
 package servicebus
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"maps"
@@ -68,7 +70,10 @@ func (t *Transport) setUp() (err error) {
 	t.readers.attach = func(ctx context.Context, client *azservicebus.Client, e entity) (*azservicebus.Receiver, error) {
 		return e.attach(ctx, client, azservicebus.ReceiveModePeekLock)
 	}
-	t.web = &http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: t.config.TLS.Clone(), TLSHandshakeTimeout: dialTimeout, IdleConnTimeout: time.Minute}
+	// Some of Azure's HTTPS endpoints renegotiate, so the SDK's own HTTP client allows it too.
+	webTLS := cmp.Or(t.config.TLS.Clone(), &tls.Config{})
+	webTLS.Renegotiation = tls.RenegotiateFreelyAsClient
+	t.web = &http.Transport{Proxy: http.ProxyFromEnvironment, TLSClientConfig: webTLS, TLSHandshakeTimeout: dialTimeout, IdleConnTimeout: time.Minute}
 
 	switch t.credential = t.config.Credential; {
 	case t.endpoint.connectionString != "" && t.credential != nil:
