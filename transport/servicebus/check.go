@@ -54,7 +54,7 @@ func (t *Transport) Check(ctx context.Context, source transport.Source, plan tra
 	}
 	if l.ReceiveAndDelete {
 		c.add(true, l.source, "with receive-and-delete, a crash or a failed handler loses messages", "turn it off unless that is wanted")
-	} else if _, err := t.peek(ctx, l.source, endOfEntity, 1); !notAllowed(err) { // sessions keep their own marks
+	} else if _, err := t.peek(ctx, l.source, farAhead, 1); !notAllowed(err) { // sessions keep their own marks
 		side(l.marks, l.MarkQueue != "", "only MaxDeliveryCount would stop a message that kills the process")
 	}
 	return c.findings, c.err
@@ -62,10 +62,10 @@ func (t *Transport) Check(ctx context.Context, source transport.Source, plan tra
 
 // mayListen takes an entity's asking for a session as a yes.
 func (t *Transport) mayListen(ctx context.Context, e entity) error {
-	if _, err := t.peek(ctx, e, endOfEntity, 1); !notAllowed(err) {
+	if _, err := t.peek(ctx, e, farAhead, 1); !notAllowed(err) {
 		return err
 	}
-	_, err := t.peek(ctx, e.deadLetters(), endOfEntity, 1)
+	_, err := t.peek(ctx, e.deadLetters(), farAhead, 1)
 	return err
 }
 

@@ -115,6 +115,20 @@ func TestAClaimCrawlsOnlyIfRepeatsTakeItsTime(t *testing.T) {
 	})
 }
 
+type peekerFunc func(from int64)
+
+func (f peekerFunc) PeekMessages(_ context.Context, _ int, o *azservicebus.PeekMessagesOptions) ([]*azservicebus.ReceivedMessage, error) {
+	f(*o.FromSequenceNumber)
+	return nil, nil
+}
+
+func TestAProbeNamesNoPartition(t *testing.T) {
+	partition := int64(-1)
+	if err := ping(t.Context(), peekerFunc(func(from int64) { partition = from >> 48 })); err != nil || partition != 0 {
+		t.Errorf("it named partition %d, and gave %v", partition, err)
+	}
+}
+
 func FuzzParseEntry(f *testing.F) {
 	f.Add("orders:7:1700000000000 2 1 3 1700000001000 0 0 42")
 	f.Add("orders:7:1 2 9 3 0 0 0")

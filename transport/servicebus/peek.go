@@ -21,6 +21,9 @@ const (
 	maxPeek = 250
 	// endOfEntity is past every message.
 	endOfEntity = math.MaxInt64
+	// farAhead is past every message of an entity without partitions. Azure reads the
+	// bits above it as a partition's number, so a mere probe leaves them clear.
+	farAhead = 1<<48 - 1
 )
 
 // A peeker is a plain or a session receiver.
@@ -38,9 +41,9 @@ func peekOn(ctx context.Context, link peeker, from int64, n int) ([]*azservicebu
 	})
 }
 
-// ping makes a round trip that moves no message.
+// ping makes a round trip that locks no message.
 func ping(ctx context.Context, link peeker) error {
-	_, err := peekOn(ctx, link, endOfEntity, 1)
+	_, err := peekOn(ctx, link, farAhead, 1)
 	return err
 }
 
@@ -190,7 +193,7 @@ func (t *Transport) peeked(e entity, from *azservicebus.ReceivedMessage) *handle
 }
 
 func (t *Transport) waiting(ctx context.Context, e entity) iter.Seq2[*azservicebus.ReceivedMessage, error] {
-	if _, err := t.peek(ctx, e, endOfEntity, 1); !notAllowed(err) {
+	if _, err := t.peek(ctx, e, farAhead, 1); !notAllowed(err) {
 		return t.pagerOf(e).present(ctx)
 	}
 	return func(yield func(*azservicebus.ReceivedMessage, error) bool) {
