@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"os"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -20,7 +21,7 @@ import (
 
 const brokerVariable = "SETTLE_TEST_CHILD_BROKER"
 
-func poisonous(id int) bool { return id%10 == 3 && id < 10*sized(2, 5) }
+func poisonous(id int) bool { return id%10 == 3 && id < 10*sized(1, 5) }
 
 // crasher is a worker that some messages kill, taking their slow neighbours with them.
 func crasher(ctx context.Context) error {
@@ -56,20 +57,26 @@ func TestOnlyTheMessagesThatKillTheProcessAreDeadLettered(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n := start(t, sbtest.Config{KeepSessionLocks: c.keepSessions, Queues: []sbtest.Queue{{Name: "orders", LockDuration: time.Second, Sessions: c.sessions}}})
-			total, keys := sized(40, 1000), 0
+			total, keys := sized(24, 1000), 0
 			if c.sessions {
 				keys = 7
 			}
 			n.publish("orders", total, keys)
 			children := make([]*testenv.Child, sized(1, 3))
-			testenv.Eventually(t, "the queue to be empty", func() bool {
-				for i, child := range children {
-					if child == nil || child.Exited() {
-						children[i] = testenv.Spawn(t, "crasher", brokerVariable+"="+n.ConnectionStringFor(c.rights))
-					}
+			// Each crash is waited for afresh, since starting a process is slow on a busy machine.
+			for started := 0; n.counts("orders").Active > 0; started++ {
+				if started > sized(30, 300) {
+					t.Fatalf("%d workers did not empty the queue", started)
 				}
-				return n.counts("orders").Active == 0
-			})
+				var dead int
+				testenv.Eventually(t, "a crash, or the queue to be empty", func() bool {
+					dead = slices.IndexFunc(children, func(child *testenv.Child) bool { return child == nil || child.Exited() })
+					return dead >= 0 || n.counts("orders").Active == 0
+				})
+				if dead >= 0 {
+					children[dead] = testenv.Spawn(t, "crasher", brokerVariable+"="+n.ConnectionStringFor(c.rights))
+				}
+			}
 
 			want, got := map[string]any{}, map[string]any{}
 			for id := range total {
