@@ -167,10 +167,15 @@ func (r *receiver) deliver(ctx context.Context, sink transport.Sink, receipts ..
 
 func (r *receiver) lose(c *receipt) {
 	c.lease.Lose(context.Cause(r.life))
-	if c.keyed.Load() && !c.settling.Load() && c.lockTime > 0 {
+	r.strand(c)
+	r.t.survived.add(c)
+}
+
+// strand has the next link wait for a keyed message that may still be locked to this one.
+func (r *receiver) strand(c *receipt) {
+	if c.keyed.Load() && c.lockTime > 0 {
 		r.t.strays.Store(c.entity, time.Now().Add(c.lockTime+time.Second))
 	}
-	r.t.survived.add(c)
 }
 
 func (r *receiver) forget(c *receipt) {
@@ -265,7 +270,11 @@ func (r *receiver) Close(ctx context.Context) error {
 			// After a failure a handler may have been cut short, and the next owner must know.
 			if c.lease.Err() == nil && !c.settling.Swap(true) {
 				c.lease.Lose(errReceiverClosed)
-				releases.Go(func() { _ = c.holder.release(ctx, c, c.noted.Load()) })
+				releases.Go(func() {
+					if c.holder.release(ctx, c, c.noted.Load()) == nil {
+						c.keyed.Store(false) // it is back in its place
+					}
+				})
 			}
 		}
 		releases.Wait()

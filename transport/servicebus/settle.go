@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
+
 	"github.com/settle/settle/transport"
 )
 
@@ -86,6 +88,9 @@ func (r *receiver) settle(ctx context.Context, c *receipt, s *transport.Settleme
 		err = c.holder.dispose(ctx, c, complete)
 	}
 	if err != nil {
+		if !hasCode(err, azservicebus.CodeLockLost) {
+			r.strand(c)
+		}
 		return lost(err, c.entity)
 	}
 	r.forget(c)

@@ -238,6 +238,22 @@ func TestAKeyKeepsItsOrderThroughABrokenConnection(t *testing.T) {
 	}
 }
 
+func TestAKeyKeepsItsOrderWhenTheConnectionBreaksDuringASettlement(t *testing.T) {
+	t.Parallel()
+	n := startQueue(t, sbtest.Queue{LockDuration: 8 * time.Second}) // longer than a settlement takes to fail
+	n.publish("orders", 1, 1)
+	l := open(t, n.client, orders())
+	n.Inject(sbtest.Fault{Op: sbtest.OpComplete, Action: sbtest.Cut})
+	if err := l.settle(transport.Settlement{Delivery: l.nth(0)}); !errors.Is(err, transport.ErrLeaseLost) {
+		t.Fatalf("Settle gave %v, want a lost lease", err)
+	}
+	l.close()
+	check(t, n.client.Publish(t.Context(), "orders", handler.Outgoing{ID: "later", Key: "key-0"}))
+	if first := open(t, n.client, orders()).nth(0).Message.ID; first != "0" {
+		t.Errorf("%q overtook the message that was not completed", first)
+	}
+}
+
 func TestAReleasedMarkComesBackWithListenAlone(t *testing.T) {
 	t.Parallel()
 	n := startQueue(t, sbtest.Queue{})
