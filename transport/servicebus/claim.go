@@ -32,6 +32,7 @@ const (
 // A claimed letter is in a page that the caller has.
 type claimed struct {
 	link     *azservicebus.Receiver
+	life     context.Context // the link's
 	entity   entity
 	message  *azservicebus.ReceivedMessage
 	lease    *transport.Lease
@@ -186,7 +187,7 @@ func (c *claim) pass(ctx context.Context, idle time.Duration) error {
 			largest = max(largest, len(m.Body))
 		}
 		size = max(min(maxPage, maxPageBytes/largest), 1)
-		if len(fresh) > 0 && !c.offer(f.link, fresh) {
+		if len(fresh) > 0 && !c.offer(life, f.link, fresh) {
 			return errStopped
 		}
 		if short || len(fresh) < len(batch) || len(c.passed) > maxPassed {
@@ -232,12 +233,12 @@ func (c *claim) sort(batch []*azservicebus.ReceivedMessage) (fresh []*azserviceb
 }
 
 // offer keeps a page locked while the caller has it.
-func (c *claim) offer(link *azservicebus.Receiver, messages []*azservicebus.ReceivedMessage) bool {
+func (c *claim) offer(life context.Context, link *azservicebus.Receiver, messages []*azservicebus.ReceivedMessage) bool {
 	q := c.q
 	page, held := make([]*deadletter.Letter, len(messages)), make(map[string]*claimed, len(messages))
 	for i, m := range messages {
 		page[i] = q.letter(c.entity, m)
-		h := &claimed{link: link, entity: c.entity, message: m}
+		h := &claimed{link: link, life: life, entity: c.entity, message: m}
 		h.lease = transport.NewExpiringLease(q.t.clock.left(value(m.LockedUntil)), func(ctx context.Context) (time.Duration, error) {
 			ttl, err := q.t.renew(ctx, link, m)
 			return ttl, explain(err, rightListen, c.entity)
@@ -280,7 +281,7 @@ func (c *claim) unlock(ctx context.Context, f *feed) {
 	group.SetLimit(maxOverlap)
 	giveBack := func(m *azservicebus.ReceivedMessage) {
 		group.Go(func() error {
-			if err := dispose(ctx, f.link, m, abandon(nil)); !hasCode(err, azservicebus.CodeLockLost) {
+			if err := dispose(ctx, ctx, f.link, m, abandon(nil)); !hasCode(err, azservicebus.CodeLockLost) {
 				return err
 			}
 			return nil
@@ -309,7 +310,7 @@ func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) 
 			if h == nil || h.settling.Swap(true) {
 				return fmt.Errorf("servicebus: dead letter %.80q is not in a page that is being claimed", l.Ref)
 			}
-			err := dispose(ctx, h.link, h.message, complete)
+			err := dispose(ctx, h.life, h.link, h.message, complete)
 			h.removed.Store(err == nil)
 			return explain(err, rightListen, h.entity)
 		})

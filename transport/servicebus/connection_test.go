@@ -3,6 +3,8 @@ package servicebus
 import (
 	"crypto/tls"
 	"errors"
+	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
 	"sync/atomic"
@@ -38,7 +40,9 @@ func TestAWebSocketFollowsNoRedirect(t *testing.T) {
 }
 
 func TestTheServersCertificateAndNameAreVerified(t *testing.T) {
-	server := httptest.NewTLSServer(http.NotFoundHandler())
+	server := httptest.NewUnstartedServer(http.NotFoundHandler())
+	server.Config.ErrorLog = log.New(io.Discard, "", 0)
+	server.StartTLS()
 	defer server.Close()
 	misnamed := trusting(server)
 	misnamed.ServerName = "another.invalid"

@@ -48,9 +48,12 @@ func (d disposition) once(ctx context.Context, link settler, m *azservicebus.Rec
 }
 
 // dispose settles a message on its link. A link takes one try, so any more go by
-// lock token through the management link.
-func dispose(ctx context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage, d disposition) error {
-	again := func(err error) bool { return tooLarge(err) || errors.Is(err, context.DeadlineExceeded) }
+// lock token through the management link, for as long as the connection's life lasts:
+// on a dead connection the SDK only sleeps, which looks like a timeout.
+func dispose(ctx, life context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage, d disposition) error {
+	again := func(err error) bool {
+		return life.Err() == nil && (tooLarge(err) || errors.Is(err, context.DeadlineExceeded))
+	}
 	err := d.once(ctx, link, m)
 	if err == nil || ctx.Err() != nil || !again(err) {
 		return err

@@ -256,7 +256,7 @@ func (p *pump) waits(c *receipt) {
 }
 
 func (p *pump) dispose(ctx context.Context, c *receipt, d disposition) error {
-	return dispose(ctx, p.feed.link, c.message, d)
+	return dispose(ctx, p.r.life, p.feed.link, c.message, d)
 }
 
 func (p *pump) release(ctx context.Context, c *receipt, mark *transport.Mark) error {

@@ -108,9 +108,13 @@ func TestSettlingOnADeadConnectionFailsWithoutReconnecting(t *testing.T) {
 	l := open(t, n.as(sbtest.Listen), orders())
 	d := l.nth(0)
 	n.Inject(sbtest.Fault{Op: sbtest.OpComplete, Action: sbtest.Cut})
+	began := time.Now()
 	tokens := n.Calls(sbtest.OpAuthorize, "")
 	if err := l.settle(transport.Settlement{Delivery: d}); !errors.Is(err, transport.ErrLeaseLost) {
 		t.Errorf("Settle gave %v, want a lost lease", err)
+	}
+	if took := time.Since(began); took > 25*time.Second {
+		t.Errorf("Settle went on trying for %v on a dead connection", took)
 	}
 	if err := <-l.ended; err == nil || !strings.Contains(err.Error(), "orders") {
 		t.Errorf("Receive gave %v, want an error that names the queue", err)
