@@ -40,6 +40,7 @@ type receiver struct {
 	stop      context.CancelFunc
 	receiving sync.WaitGroup
 	tasks     sync.WaitGroup // these end with life
+	sessions  sync.WaitGroup // so do these, or once their messages are given back
 
 	counted   atomic.Bool // whether rights allow reading the backlog
 	delivered atomic.Int64
@@ -278,8 +279,13 @@ func (r *receiver) Close(ctx context.Context) error {
 			}
 		}
 		releases.Wait()
+		// A session that is not closed before its connection may stay locked until it expires.
+		late := time.AfterFunc(closeTimeout, func() { r.end(errReceiverClosed) })
+		r.sessions.Wait()
+		late.Stop()
 	}
 	r.end(errReceiverClosed)
+	r.sessions.Wait()
 	r.tasks.Wait()
 	r.eachConn(func(c *connection) { c.close(ctx) })
 	return nil

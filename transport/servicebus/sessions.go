@@ -76,7 +76,7 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 		in.active.Add(1)
 		s := newSession(in, conn, link, asked)
 		in.delivering.Add(1)
-		in.r.tasks.Go(func() { s.serve(intake, sink) })
+		in.r.sessions.Go(func() { s.serve(intake, sink) })
 		if spare > 0 {
 			if next, err := in.r.t.connect(tap.Hooks{}); err == nil {
 				in.r.adopt(next, in.entity)

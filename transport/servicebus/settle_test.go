@@ -202,7 +202,9 @@ func TestStoppingInGoodOrderSpendsNoDelivery(t *testing.T) {
 			l.await(t, 3)
 			l.stop()
 			check(t, l.settle(transport.Settlement{Delivery: l.nth(0), Action: transport.Release}))
+			n.SetLatency(50 * time.Millisecond) // so that Close has to wait for the broker
 			l.close()
+			n.SetLatency(0)
 			if c := n.counts("orders"); c.Active != 3 || c.Locked+c.LockedSessions != 0 {
 				t.Fatalf("sessions=%v: %+v; want 3 messages, unlocked", sessions, c)
 			}
