@@ -19,9 +19,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -143,11 +145,8 @@ func Load(options Options) (*Config, error) {
 	options.Logger = cmp.Or(options.Logger, slog.Default())
 	warnOfSlips(options.Logger)
 	c := &Config{options: &options, settings: &settings{}, file: &yamlfile.File{}, origins: map[string]string{}}
-	if name := cmp.Or(options.File, variable("config"), options.Defaults.File); name != "" {
-		var err error
-		if c.file, err = yamlfile.Read(name, c.settings); err != nil {
-			return nil, wrap(err)
-		}
+	if err := c.readFile(); err != nil {
+		return nil, wrap(err)
 	}
 	s, defaults := c.settings, options.Defaults
 	s.Grace = cmp.Or(s.Grace, defaults.Grace)
@@ -158,6 +157,23 @@ func Load(options Options) (*Config, error) {
 		return nil, wrap(err)
 	}
 	return c, nil
+}
+
+func (c *Config) readFile() (err error) {
+	var name string
+	if c.choose("config", &name, c.options.File, c.options.Defaults.File); name == "" {
+		return nil
+	}
+	c.file, err = yamlfile.Read(name, c.settings)
+	unread, ok := errors.AsType[*fs.PathError](err)
+	if !ok {
+		return err
+	}
+	shown := strconv.Quote(name)
+	if strings.ContainsAny(name, "@=\n") || strings.Contains(name, "://") || strings.Contains(name, ": ") {
+		shown = "the file" // a URL or the file's content, either of which may hold a secret
+	}
+	return c.from("config", fmt.Errorf("reading %s: %w; give the path of a YAML file, absolute or from the working directory", shown, unread.Err))
 }
 
 func (c *Config) choose(key string, value *string, given, fallback string) {

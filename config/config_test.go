@@ -227,3 +227,16 @@ func TestBrokerIsShownWithoutSecrets(t *testing.T) {
 		}
 	}
 }
+
+func TestAFileThatCannotBeOpenedIsNamedUnlessItMayBeASecret(t *testing.T) {
+	for value, want := range map[string]string{
+		"missing.yaml":                               `"missing.yaml"`,
+		"amqp://u:" + secret + "@h":                  "give the path",
+		"Endpoint=sb://h;SharedAccessKey=" + secret:  "give the path",
+		"kafka:\n  sasl: {password: " + secret + "}": "give the path",
+	} {
+		t.Setenv("SETTLE_CONFIG", value)
+		_, err := Load(Options{})
+		wantError(t, err, "config: SETTLE_CONFIG: ", want)
+	}
+}
