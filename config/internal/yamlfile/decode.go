@@ -84,8 +84,9 @@ func (d *decoder) decodeMap(n *yaml.Node, v reflect.Value, s setting) {
 	for _, e := range d.entries(n, s) {
 		child, value := s.child(e.key, strconv.Quote(e.key.Value)), reflect.New(v.Type().Elem()).Elem()
 		d.settings = append(d.settings, child)
-		d.decode(e.value, value, child)
-		v.SetMapIndex(reflect.ValueOf(e.key.Value), value)
+		if d.decode(e.value, value, child); !leftUnset(e.value, value) {
+			v.SetMapIndex(reflect.ValueOf(e.key.Value), value)
+		}
 	}
 }
 
@@ -97,11 +98,18 @@ func (d *decoder) decodeList(n *yaml.Node, v reflect.Value, s setting) {
 	if !d.spend(len(n.Content), s) {
 		return
 	}
-	v.Set(reflect.MakeSlice(v.Type(), len(n.Content), len(n.Content)))
-	for i, item := range n.Content {
+	for _, item := range n.Content {
 		s.line = item.Line
-		d.decode(item, v.Index(i), s)
+		value := reflect.New(v.Type().Elem()).Elem()
+		if d.decode(item, value, s); !leftUnset(item, value) {
+			v.Set(reflect.Append(v, value))
+		}
 	}
+}
+
+// leftUnset tells a reference that gave nothing from text that was written as empty.
+func leftUnset(n *yaml.Node, v reflect.Value) bool {
+	return v.Kind() == reflect.String && v.IsZero() && target(n).Value != ""
 }
 
 func (d *decoder) decodeScalar(text string, v reflect.Value, s setting) {

@@ -20,14 +20,15 @@ import (
 const secret = "hunter2xyzzy"
 
 type part struct {
-	Text  string        `yaml:"text"`
-	Count *int          `yaml:"count"`
-	Rate  float64       `yaml:"rate"`
-	On    bool          `yaml:"on"`
-	Wait  time.Duration `yaml:"wait"`
-	Size  Size          `yaml:"size"`
-	Mode  retry.Mode    `yaml:"mode"`
-	List  []string      `yaml:"list"`
+	Text  string            `yaml:"text"`
+	Count *int              `yaml:"count"`
+	Rate  float64           `yaml:"rate"`
+	On    bool              `yaml:"on"`
+	Wait  time.Duration     `yaml:"wait"`
+	Size  Size              `yaml:"size"`
+	Mode  retry.Mode        `yaml:"mode"`
+	List  []string          `yaml:"list"`
+	Names map[string]string `yaml:"names"`
 }
 
 type sample struct {
@@ -64,6 +65,8 @@ func TestValuesAreReadAsWritten(t *testing.T) {
 		"size: 1.5 MB":                    {Size: 1_500_000},
 		"mode: In_Place":                  {Mode: retry.InPlace},
 		"list: [a.*, '#', '${N}']":        {List: []string{"a.*", "#", "7"}},
+		"list: ['${EMPTY:-}', a, '']":     {List: []string{"a", ""}},
+		"names: {a: '${EMPTY:-}', b: ''}": {Names: map[string]string{"b": ""}},
 		"<<: {text: m, on: on}\n text: o": {Text: "o", On: true},
 		"<<: [{text: 1}, {text: 2}]":      {Text: "1"},
 	} {
