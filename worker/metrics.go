@@ -235,11 +235,11 @@ func (m *meter) observe(o metric.Observer, s *scheduler) {
 	}
 	if stats := m.stats.Load(); stats != nil {
 		observe(m.depth, stats.Depth)
-		var age time.Duration
 		if !stats.Oldest.IsZero() {
-			age = max(time.Since(stats.Oldest), 0)
+			observe(m.age, int64(max(time.Since(stats.Oldest), 0).Seconds()))
+		} else if stats.Depth == 0 {
+			observe(m.age, 0)
 		}
-		observe(m.age, int64(age.Seconds()))
 	}
 }
 

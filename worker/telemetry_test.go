@@ -15,8 +15,10 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
+	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/retry"
+	"github.com/settle/settle/transport"
 	"github.com/settle/settle/worker"
 )
 
@@ -147,6 +149,35 @@ func TestMetricsCountWhatHappenedWithBoundedLabels(t *testing.T) {
 			if value, ok := got[name]; !ok || value != n {
 				r.Errorf("%s is %d (present: %v), want %d", name, value, ok, n)
 			}
+		}
+	})
+}
+
+type (
+	agelessBroker  struct{ transport.Transport }
+	agelessLetters struct{ deadletter.Queue }
+)
+
+func (b agelessBroker) DeadLetters(ctx context.Context, source transport.Source) (deadletter.Queue, error) {
+	queue, err := b.Transport.DeadLetters(ctx, source)
+	return agelessLetters{queue}, err
+}
+
+func (agelessLetters) Stats(context.Context) (deadletter.Stats, error) {
+	return deadletter.Stats{Depth: 7}, nil
+}
+
+func TestAnUnknownAgeOfDeadLettersIsNotReportedAsZero(t *testing.T) {
+	inRig(t, func(r *rig) {
+		reader := sdkmetric.NewManualReader()
+		r.config.MeterProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))
+		w := worker.New(agelessBroker{r.broker}, r.config)
+		w.Handle(worker.Consumer{Source: source}, handler.Func(succeed))
+		r.run(w)
+		pass(time.Second)
+		got := collect(r, reader)
+		if age, ok := got["settle.dlq.oldest_age"]; ok || got["settle.dlq.depth"] != 7 {
+			r.Errorf("the depth is %d and the age %d (present: %v), want 7 and no age", got["settle.dlq.depth"], age, ok)
 		}
 	})
 }
