@@ -135,32 +135,12 @@ func (l *list) all() iter.Seq[*item] {
 	}
 }
 
-// timers is a heap.Interface of waiting items, soonest first.
-type timers []*item
-
-func (h timers) Len() int { return len(h) }
-
-func (h timers) Less(i, j int) bool {
-	if c := h[i].due.Compare(h[j].due); c != 0 {
+// Before puts the soonest first in the heap of waiting items.
+func (it *item) Before(other *item) bool {
+	if c := it.due.Compare(other.due); c != 0 {
 		return c < 0
 	}
-	return h[i].arrival < h[j].arrival
+	return it.arrival < other.arrival
 }
 
-func (h timers) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].place, h[j].place = i, j
-}
-
-func (h *timers) Push(x any) {
-	it := x.(*item)
-	it.place = len(*h)
-	*h = append(*h, it)
-}
-
-func (h *timers) Pop() any {
-	last := len(*h) - 1
-	it := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	return it
-}
+func (it *item) PlaceAt(index int) { it.place = index }

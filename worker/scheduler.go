@@ -1,12 +1,12 @@
 package worker
 
 import (
-	"container/heap"
 	"context"
 	"log/slog"
 	"sync/atomic"
 	"time"
 
+	"github.com/settle/settle/internal/minheap"
 	"github.com/settle/settle/transport"
 )
 
@@ -29,7 +29,7 @@ type scheduler struct {
 	tenures map[*transport.Lease]*tenure
 	keys    map[string]*item // the last of each key
 	ready   [2]list          // untried, then tried
-	timers  timers
+	timers  minheap.Heap[*item]
 	// in totals the items at each stage, and held at all of them.
 	in   [stages]load
 	held load
@@ -70,7 +70,7 @@ func (s *scheduler) move(it *item, to stage) {
 	case untried, tried:
 		s.ready[it.stage-untried].remove(it)
 	case waiting:
-		heap.Remove(&s.timers, it.place)
+		s.timers.Remove(it.place)
 	default:
 	}
 	s.in[it.stage].add(it, -1)
@@ -80,7 +80,7 @@ func (s *scheduler) move(it *item, to stage) {
 	case untried, tried:
 		s.ready[to-untried].push(it)
 	case waiting:
-		heap.Push(&s.timers, it)
+		s.timers.Add(it)
 		s.wakeAt(it.due)
 	case running, gone:
 		s.linger(it, false)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/minheap"
 	"github.com/settle/settle/transport"
 )
 
@@ -23,17 +24,17 @@ func compareEntries(a, b *entry) int {
 	return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.message.Origin.Offset, b.message.Origin.Offset))
 }
 
-func (e *entry) before(other *entry) bool { return compareEntries(e, other) < 0 }
-func (*entry) placeAt(int)                {}
+func (e *entry) Before(other *entry) bool { return compareEntries(e, other) < 0 }
+func (*entry) PlaceAt(int)                {}
 
 // A lane holds the waiting messages of one key, or all those without a key.
 type lane struct {
 	key      string
-	returned minHeap[*entry] // these go first
+	returned minheap.Heap[*entry] // these go first
 	fresh    []*entry
 	session  *lock // set while a receiver owns the key
 
-	in    *minHeap[*lane] // where it is on offer, if anywhere
+	in    *minheap.Heap[*lane] // where it is on offer, if anywhere
 	index int
 }
 
@@ -50,19 +51,19 @@ func (l *lane) head() *entry {
 func (l *lane) pop() *entry {
 	e := l.head()
 	if len(l.returned) > 0 {
-		l.returned.remove(0)
+		l.returned.Remove(0)
 	} else {
 		l.fresh[0], l.fresh = nil, l.fresh[1:]
 	}
 	return e
 }
 
-func (l *lane) before(other *lane) bool { return l.head().before(other.head()) }
-func (l *lane) placeAt(index int)       { l.index = index }
+func (l *lane) Before(other *lane) bool { return l.head().Before(other.head()) }
+func (l *lane) PlaceAt(index int)       { l.index = index }
 
 func (l *lane) withdraw() {
 	if l.in != nil {
-		l.in.remove(l.index)
+		l.in.Remove(l.index)
 		l.in = nil
 	}
 }
@@ -86,8 +87,8 @@ type queue struct {
 	offset    int64 // the next to give out
 	waiting   int64 // in lanes
 	lanes     map[string]*lane
-	free      minHeap[*lane] // lanes that have messages and no owner
-	scheduled minHeap[*entry]
+	free      minheap.Heap[*lane] // lanes that have messages and no owner
+	scheduled minheap.Heap[*entry]
 	locks     list.List // soonest to expire first
 	changed   signal
 	dead      morgue
@@ -104,7 +105,7 @@ func (q *queue) add(e *entry, now time.Time) {
 	e.message.Origin = handler.Origin{Entity: q.source.Name, Offset: q.offset}
 	q.offset++
 	if e.due.After(now) {
-		q.scheduled.add(e)
+		q.scheduled.Add(e)
 		q.changed.raise()
 		return
 	}
@@ -144,7 +145,7 @@ func (q *queue) offer(l *lane) {
 	default:
 		l.in = &l.session.owner.owned
 	}
-	l.in.add(l)
+	l.in.Add(l)
 	q.changed.raise()
 }
 
@@ -167,7 +168,7 @@ func (q *queue) advance(now time.Time) (next time.Time) {
 			}
 			break
 		}
-		q.scheduled.remove(0)
+		q.scheduled.Remove(0)
 		q.enqueue(e)
 	}
 	return next
@@ -186,7 +187,7 @@ func (q *queue) unlock(k *lock) {
 		r.entry.redelivered = r.entry.redelivered || !r.settled
 		l := q.lane(r.entry.message.Key)
 		l.withdraw()
-		l.returned.add(r.entry)
+		l.returned.Add(r.entry)
 		q.waiting++
 		q.offer(l)
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/settle/settle/internal/minheap"
 	"github.com/settle/settle/transport"
 )
 
@@ -18,7 +19,7 @@ type receiver struct {
 	ordered bool
 	link    *transport.Lease
 
-	owned  minHeap[*lane] // its own keys that have messages
+	owned  minheap.Heap[*lane] // its own keys that have messages
 	silent bool
 	broken error
 }
@@ -105,7 +106,7 @@ func (r *receiver) take(room transport.Room) []*transport.Delivery {
 func (r *receiver) nextLane() *lane {
 	free := r.queue.free
 	switch {
-	case len(r.owned) > 0 && (len(free) == 0 || r.owned[0].before(free[0])):
+	case len(r.owned) > 0 && (len(free) == 0 || r.owned[0].Before(free[0])):
 		return r.owned[0]
 	case len(free) > 0:
 		return free[0]

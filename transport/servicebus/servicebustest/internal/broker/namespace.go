@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/tidwall/btree"
+
+	"github.com/settle/settle/internal/minheap"
 )
 
 const (
@@ -36,7 +38,7 @@ type Namespace struct {
 
 	entities btree.Map[string, *Entity] // by path in lower case
 	now      time.Time
-	timers   timerHeap
+	timers   minheap.Heap[*Timer]
 	tickets  uint64
 	stirred  []*lane
 }

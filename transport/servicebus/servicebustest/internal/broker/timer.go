@@ -1,9 +1,6 @@
 package broker
 
-import (
-	"container/heap"
-	"time"
-)
+import "time"
 
 // A Timer is a call that a [Namespace] will make from Advance.
 type Timer struct {
@@ -16,14 +13,14 @@ type Timer struct {
 // At arranges for fire to run when the clock reaches t.
 func (ns *Namespace) At(t time.Time, fire func()) *Timer {
 	timer := &Timer{at: t, order: ns.ticket(), fire: fire}
-	heap.Push(&ns.timers, timer)
+	ns.timers.Add(timer)
 	return timer
 }
 
 // Stop cancels t, which may be nil or spent.
 func (ns *Namespace) Stop(t *Timer) {
 	if t != nil && t.index >= 0 {
-		heap.Remove(&ns.timers, t.index)
+		ns.timers.Remove(t.index)
 	}
 }
 
@@ -31,7 +28,7 @@ func (ns *Namespace) Stop(t *Timer) {
 func (ns *Namespace) Advance(now time.Time) {
 	ns.now = now
 	for len(ns.timers) > 0 && !ns.timers[0].at.After(now) {
-		heap.Pop(&ns.timers).(*Timer).fire()
+		ns.timers.Remove(0).fire()
 	}
 }
 
@@ -46,34 +43,13 @@ func (ns *Namespace) Next() time.Time {
 	return ns.timers[0].at
 }
 
-type timerHeap []*Timer
-
-func (h *timerHeap) Len() int { return len(*h) }
-
-func (h *timerHeap) Less(i, j int) bool {
-	a, b := (*h)[i], (*h)[j]
-	if c := a.at.Compare(b.at); c != 0 {
+// Before is for the heap of timers.
+func (t *Timer) Before(other *Timer) bool {
+	if c := t.at.Compare(other.at); c != 0 {
 		return c < 0
 	}
-	return a.order < b.order
+	return t.order < other.order
 }
 
-func (h *timerHeap) Swap(i, j int) {
-	s := *h
-	s[i], s[j] = s[j], s[i]
-	s[i].index, s[j].index = i, j
-}
-
-func (h *timerHeap) Push(x any) {
-	t := x.(*Timer)
-	t.index = len(*h)
-	*h = append(*h, t)
-}
-
-func (h *timerHeap) Pop() any {
-	last := len(*h) - 1
-	t := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	t.index = -1
-	return t
-}
+// PlaceAt is for the heap of timers.
+func (t *Timer) PlaceAt(index int) { t.index = index }
