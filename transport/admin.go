@@ -28,6 +28,9 @@ func (p Provision) String() string { return enum.Name(p, provisionNames()) }
 // UnmarshalText accepts "side", "all" and "none".
 func (p *Provision) UnmarshalText(text []byte) error { return enum.Parse(p, text, provisionNames()) }
 
+// Validate is for a transport's constructor. It refuses a value that is none of the constants.
+func (p Provision) Validate() error { return enum.Check("Config.Provision", p, provisionNames()) }
+
 // An Administrator is a transport that can set up and examine a source without consuming it.
 type Administrator interface {
 	// Entities lists what the source needs. It does not connect.

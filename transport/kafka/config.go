@@ -154,11 +154,9 @@ const maxPartitions = 100_000
 
 func (c Config) validate() error {
 	errs := []error{
+		c.Provision.Validate(),
 		enum.Check("Config.Protocol", c.Protocol, protocolNames()),
 		enum.Check("Config.SASL.Mechanism", c.SASL.Mechanism, mechanismNames()),
-	}
-	if c.Provision < transport.ProvisionSide || c.Provision > transport.ProvisionNone {
-		errs = append(errs, fmt.Errorf("Config.Provision is %v; use the constant for side, all or none", c.Provision))
 	}
 	if c.SessionTimeout < time.Second || c.SessionTimeout > time.Hour {
 		errs = append(errs, fmt.Errorf("Config.SessionTimeout is %v; use 0 for the default, or from 1s to 1h", c.SessionTimeout))

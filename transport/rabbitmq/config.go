@@ -100,8 +100,8 @@ func (t *QueueType) UnmarshalText(text []byte) error { return enum.Parse(t, text
 const maxPrefetch = math.MaxUint16
 
 func (c *Config) validate() error {
-	if c.Provision < transport.ProvisionSide || c.Provision > transport.ProvisionNone {
-		return fmt.Errorf("Config.Provision is %v; use one of the transport.Provision constants", c.Provision)
+	if err := c.Provision.Validate(); err != nil {
+		return err
 	}
 	for name, source := range c.Sources {
 		if err := source.validate(); err != nil {

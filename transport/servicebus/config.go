@@ -13,7 +13,6 @@ import (
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
 
-	"github.com/settle/settle/internal/enum"
 	"github.com/settle/settle/transport"
 )
 
@@ -101,7 +100,7 @@ type CorrelationFilter struct {
 }
 
 func (c Config) validate() error {
-	errs := []error{enum.Check("Provision", c.Provision, []string{"side", "all", "none"})}
+	errs := []error{c.Provision.Validate()}
 	if c.AdminPort < 0 || c.AdminPort > math.MaxUint16 {
 		errs = append(errs, fmt.Errorf("AdminPort is %d; use 0 for the default, or a port", c.AdminPort))
 	}
