@@ -15,8 +15,8 @@ import (
 type DiscardOptions struct {
 	Options
 	// Journal gets each letter before it is removed, in the format that
-	// [Manager.Import] reads. If it has a Sync method, as a file and a
-	// [Journal] do, that is called before the removal too.
+	// [Manager.Import] reads. If it has a Flush method, or a Sync method as a file
+	// and a [Journal] do, that is called before the removal too.
 	Journal io.Writer
 	// By and Why go into the journal: who removes the letters, and for what reason.
 	By, Why string
@@ -70,6 +70,11 @@ func (m *Manager) discard(ctx context.Context, action string, o DiscardOptions) 
 func writeDurably(w io.Writer, p []byte) error {
 	if _, err := w.Write(p); err != nil {
 		return err
+	}
+	if buffer, ok := w.(interface{ Flush() error }); ok {
+		if err := buffer.Flush(); err != nil {
+			return err
+		}
 	}
 	if file, ok := w.(interface{ Sync() error }); ok {
 		return file.Sync()

@@ -1,6 +1,7 @@
 package deadletter_test
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"errors"
@@ -56,7 +57,7 @@ func TestPurgeTakesOldLettersAndItsJournalSendsThemBack(t *testing.T) {
 	m, q := filled(3, func(i int, l *deadletter.Letter) {
 		l.Record.DeadAt = []time.Time{time.Now().Add(-48 * time.Hour), time.Now(), {}}[i]
 	})
-	journal := m.NewJournal(t.TempDir())
+	journal := m.NewJournal(t.TempDir() + "/not/yet")
 	r, err := m.Purge(t.Context(), 24*time.Hour, deadletter.DiscardOptions{Journal: journal, By: "a", Why: "b"})
 	if err := errors.Join(err, journal.Close()); err != nil || r.Done != 1 || q.Depth() != 2 {
 		t.Fatalf("got %+v, %v", r, err)
@@ -81,5 +82,29 @@ func TestJournalIsMadeAtFirstWriteInsideItsFolder(t *testing.T) {
 	_, err := journal.Write([]byte("\n"))
 	if after, _ := os.ReadDir(dir); errors.Join(err, journal.Close()) != nil || len(before) != 0 || len(after) != 1 {
 		t.Errorf("%v; the folder held %v and then %v", err, before, after)
+	}
+}
+
+func TestBufferedJournalIsFlushedBeforeTheRemoval(t *testing.T) {
+	m, q := filled(1)
+	var file bytes.Buffer
+	q.OnRemove = func(context.Context, letters) error {
+		if file.Len() == 0 {
+			t.Error("the letter is only in the buffer")
+		}
+		return nil
+	}
+	if r, err := m.Discard(t.Context(), deadletter.DiscardOptions{Journal: bufio.NewWriter(&file), By: "a", Why: "b"}); err != nil || r.Done != 1 {
+		t.Errorf("got %+v, %v", r, err)
+	}
+}
+
+func TestEmptyListSelectsNoLetter(t *testing.T) {
+	none := []string{}
+	for _, f := range []deadletter.Filter{{IDs: none}, {Refs: none}, {Causes: none}, {Reasons: none}, {Types: none}} {
+		m, _ := filled(3)
+		if ids := listIDs(t, m, f); len(ids) > 0 {
+			t.Errorf("%#v selects %v", f, ids)
+		}
 	}
 }

@@ -11,7 +11,8 @@ import (
 )
 
 // A Filter selects letters. A letter must pass every field that is set, and passes
-// a list by matching any entry. The zero Filter selects all.
+// a list by matching any entry. The zero Filter selects all. A list that is empty
+// but not nil selects none.
 type Filter struct {
 	Reasons, Types []string
 	// IDs and Refs name single letters. Only a letter that is named is redriven
@@ -26,6 +27,8 @@ type Filter struct {
 	Headers map[string]string
 	// Text is looked for in the ids, type, key, failure, header values and body, ignoring case.
 	Text string
+	// Match, if set, is a further test. It is called on each letter that passes the others.
+	Match func(*Letter) bool
 }
 
 // A sieve is a filter in use.
@@ -56,19 +59,20 @@ func (s *sieve) names() bool { return len(s.IDs) > 0 || len(s.Refs) > 0 }
 func (s *sieve) exhausted() bool { return len(s.Refs) > 0 && len(s.refs) == 0 }
 
 func (s *sieve) match(l *Letter) bool {
-	if len(s.Refs) > 0 {
+	if s.Refs != nil {
 		if !s.refs[l.Ref] {
 			return false
 		}
 		delete(s.refs, l.Ref)
 	}
-	return (len(s.IDs) == 0 || s.ids[l.Message.ID]) &&
-		(len(s.Reasons) == 0 || slices.Contains(s.Reasons, l.Record.Reason)) &&
-		(len(s.Types) == 0 || slices.Contains(s.Types, l.Message.Type)) &&
+	return (s.IDs == nil || s.ids[l.Message.ID]) &&
+		(s.Reasons == nil || slices.Contains(s.Reasons, l.Record.Reason)) &&
+		(s.Types == nil || slices.Contains(s.Types, l.Message.Type)) &&
 		s.matchTime(l.Record.DeadAt) &&
 		s.matchHeaders(l.Message.Headers) &&
-		(len(s.Causes) == 0 || slices.Contains(s.Causes, l.Cause().ID)) &&
-		(s.Text == "" || s.matchText(l))
+		(s.Causes == nil || slices.Contains(s.Causes, l.Cause().ID)) &&
+		(s.Text == "" || s.matchText(l)) &&
+		(s.Match == nil || s.Match(l))
 }
 
 func (s *sieve) matchTime(t time.Time) bool {

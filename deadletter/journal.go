@@ -46,7 +46,7 @@ func (j *Journal) create() error {
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := makeDir(dir); err != nil {
 		return err
 	}
 	name := j.consumer + time.Now().UTC().Format("-20060102T150405Z-") + rand.Text()[:6] + ".jsonl"
@@ -54,6 +54,21 @@ func (j *Journal) create() error {
 		return err
 	}
 	return syncDir(dir)
+}
+
+// makeDir is [os.MkdirAll] for folders that must survive a power cut.
+func makeDir(dir string) error {
+	parent := filepath.Dir(dir)
+	if _, err := os.Stat(dir); !errors.Is(err, os.ErrNotExist) || parent == dir {
+		return err
+	}
+	if err := makeDir(parent); err != nil {
+		return err
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
+		return err
+	}
+	return syncDir(parent)
 }
 
 // syncDir makes a new file's name survive a power cut. Windows has no such call.
