@@ -5,8 +5,10 @@ import (
 	"errors"
 	"iter"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -82,6 +84,7 @@ func TestDamagedFormNeverWidensAChange(t *testing.T) {
 		for _, form := range []string{
 			"do=redrive&selected=1", "do=redrive&since=yesterday", "do=redrive&limit=0", "do=redrive&limit=x",
 			"do=redrive&rate=NaN", "do=redrive&text=%zz", "do=discard&by=a&why=+", "do=purge",
+			"do=redrive&header=tenant%3D", "do=redrive&shown=0", "do=redrive&shown=x", "do=redrive&newest=x",
 		} {
 			if got := v.start(form); got.Code != http.StatusBadRequest {
 				t.Errorf("%s: got %d", form, got.Code)
@@ -108,6 +111,23 @@ func TestDiscardTakesNoMoreThanWasShownAndNamesTheUser(t *testing.T) {
 		journal, err := os.ReadFile(strings.Join(names, ""))
 		if refused.Code != http.StatusForbidden || q.Depth() != 1 || strings.Count(string(journal), `"by":"on-call"`) != 10 {
 			t.Errorf("got %d, with %d left; %v %s", refused.Code, q.Depth(), err, journal)
+		}
+	})
+}
+
+func TestLetterThatDiedAfterTheCountIsLeft(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := &fake.Queue{}
+		q.Add(&deadletter.Letter{Record: deadletter.Record{DeadAt: time.Now()}}, &deadletter.Letter{Message: handler.Message{Key: "skipped"}})
+		v := visit(t, configFor(t, q))
+		form := url.Values{}
+		for _, field := range regexp.MustCompile(`type="hidden" name="(\w+)" value="(.*?)"`).FindAllStringSubmatch(v.get("confirm?do=redrive&"+billing).html, -1) {
+			form.Add(field[1], field[2])
+		}
+		q.Add(&deadletter.Letter{Record: deadletter.Record{DeadAt: time.Now().Add(time.Second)}})
+		v.start(form.Encode())
+		if synctest.Wait(); len(q.Sent()) != 1 {
+			t.Errorf("%d letters were sent", len(q.Sent()))
 		}
 	})
 }

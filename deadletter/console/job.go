@@ -86,6 +86,8 @@ type confirmPage struct {
 	Own, Keyed, Foreign, Conflicts int
 	// Named is set if the letters were picked one by one, and Exact if all have been counted.
 	Named, Exact bool
+	// Newest is the latest time of death among those counted, if the count is exact.
+	Newest string
 }
 
 func (c *Console) confirm(w http.ResponseWriter, r request) error {
@@ -103,6 +105,9 @@ func (c *Console) confirm(w http.ResponseWriter, r request) error {
 	p := confirmPage{
 		frame: c.frame("Confirm "+verb, s.Running), selection: s, Verb: verb, User: r.user,
 		Named: len(q.filter.Refs)+len(q.filter.IDs) > 0, Exact: !s.Running && !s.Partial,
+	}
+	if newest, err := s.newest.UTC().MarshalText(); err == nil && p.Exact && !ok {
+		p.Newest = string(newest)
 	}
 	p.Own = s.Count
 	for _, g := range s.Groups {
@@ -155,6 +160,15 @@ func parseOrder(r request, verb string, q query) (order, error) {
 	// No more are moved than the operator was shown, whatever has arrived since.
 	if shown := int(number("shown")); shown > 0 {
 		o.Limit = min(cmp.Or(o.Limit, shown), shown)
+	} else if r.Form.Has("shown") && !o.DryRun {
+		return o, badRequest("No letter is selected.")
+	}
+	if r.Form.Has("newest") {
+		newest, err := time.Parse(time.RFC3339Nano, r.Form.Get("newest"))
+		if err != nil {
+			return o, badRequest("The form is damaged.")
+		}
+		o.Filter.Match = func(l *deadletter.Letter) bool { return !l.Record.DeadAt.After(newest) }
 	}
 	if verb == "discard" && !o.DryRun && (o.by == "" || o.why == "") {
 		return o, badRequest("The journal needs your name and a reason.")

@@ -42,7 +42,10 @@ func (c *Console) parseQuery(form url.Values) (query, error) {
 		Text: v.Get("text"), Reasons: v["reason"], Types: v["type"], IDs: v["id"], Causes: v["cause"], Refs: v["ref"],
 	}
 	if v.Has("header") {
-		name, value, _ := strings.Cut(v.Get("header"), "=")
+		name, value, hasValue := strings.Cut(v.Get("header"), "=")
+		if hasValue && value == "" { // which would otherwise match any value
+			return query{}, badRequest("Give the header as name, or as name=value.")
+		}
 		q.filter.Headers = map[string]string{name: value}
 	}
 	for name, t := range map[string]*time.Time{"since": &q.filter.Since, "before": &q.filter.Before} {

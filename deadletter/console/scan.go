@@ -38,7 +38,9 @@ type findings struct {
 	Summary deadletter.Summary
 	// Started is zero while the scan waits for its turn, and Ended until it is over.
 	Started, Ended time.Time
-	letters        []*kept
+	// newest is the latest time of death among the letters.
+	newest  time.Time
+	letters []*kept
 }
 
 // A kept letter has only the start of a long body.
@@ -138,6 +140,9 @@ func (c *Console) runScan(ctx context.Context, s *scan, f deadletter.Filter) err
 		for l, err := range m.List(ctx, f) {
 			if err != nil {
 				return err
+			}
+			if l.Record.DeadAt.After(found.newest) {
+				found.newest = l.Record.DeadAt
 			}
 			if k := sample.keep(l, tally.Add(l)); k != nil {
 				found.letters = append(found.letters, k)
