@@ -39,6 +39,7 @@ func newChange(cmd *cobra.Command, ask, did string, o *deadletter.Options) *chan
 		}
 		return nil
 	})
+	once(cmd, "rate")
 	return &change{ask: ask, did: did, options: o, yes: yesFlag(cmd)}
 }
 
@@ -67,7 +68,13 @@ func (a *app) apply(ctx context.Context, m *deadletter.Manager, c *change, do fu
 		if err := a.mayAsk(); err != nil {
 			return err
 		}
-		o.DryRun = true
+		var newest time.Time
+		o.DryRun, o.Filter.Match = true, func(l *deadletter.Letter) bool {
+			if !l.Foreign && l.Record.DeadAt.After(newest) {
+				newest = l.Record.DeadAt
+			}
+			return true
+		}
 		preview, err := pass()
 		o.DryRun = false
 		switch {
@@ -76,11 +83,16 @@ func (a *app) apply(ctx context.Context, m *deadletter.Manager, c *change, do fu
 		case preview.Done == 0:
 			return a.report(c, preview, err)
 		}
+		if !newest.IsZero() {
+			a.say("The newest letter that matches died %s.", ago(newest))
+		}
 		if err := a.confirmChange(ctx, m, c, preview, err != nil); err != nil {
 			return err
 		}
-		// No more are moved than were agreed to, whatever arrives meanwhile.
+		// No more are moved than were agreed to, whatever arrives meanwhile. The count alone
+		// is not enough: on Kafka a new letter can be read ahead of an old one.
 		o.Limit = preview.Done
+		o.Filter.Match = func(l *deadletter.Letter) bool { return !l.Record.DeadAt.After(newest) }
 		result, failure := pass()
 		if failure == nil { // the limit ended the pass before it had seen all that it would skip
 			result.Skipped = preview.Skipped
@@ -251,6 +263,7 @@ func (a *app) purgeCommand() *cobra.Command {
 	}
 	cmd.Flags().Func("older-than", "the `duration` since a letter died, such as 30d (required)", parseDuration(&age))
 	cmd.MarkFlagsOneRequired("older-than")
+	once(cmd, "older-than")
 	return a.removal(cmd, "Purge", "purged", func(ctx context.Context, m *deadletter.Manager, o deadletter.DiscardOptions) (deadletter.Result, error) {
 		return m.Purge(ctx, age, o)
 	})

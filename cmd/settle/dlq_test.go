@@ -129,6 +129,40 @@ func TestLettersThatArriveDuringThePromptAreNotTaken(t *testing.T) {
 	})
 }
 
+func TestNewLetterDoesNotTakeThePlaceOfOneThatWasCounted(t *testing.T) {
+	withLetters(t, orders(3), func(t *testing.T, s shell) {
+		a := &app{out: io.Discard, log: io.Discard, canAsk: true, in: readerFunc(func(p []byte) (int, error) {
+			time.Sleep(time.Second)
+			s.expect(0, words("dlq discard orders/billing --id order-0 --why other --yes --journal-dir", t.TempDir()))
+			bury(t, s.broker, billing, handler.Outgoing{ID: "unseen"})
+			return copy(p, "yes\n"), nil
+		})}
+		a.broker = s.broker
+		if code := a.run(t.Context(), words("dlq discard orders/billing --why junk --journal-dir", t.TempDir())); code != 0 {
+			t.Errorf("exit code %d", code)
+		}
+		s.left(1)
+		s.expect(0, words("dlq list orders/billing"), "unseen")
+	})
+}
+
+func TestSlipInAFlagNeverWidensAChange(t *testing.T) {
+	for want, flags := range map[string]string{
+		"--text is given twice":   "--why junk --text nothing --text order",
+		"--before is given twice": "--why junk --before 1999-01-01 --before 2999-01-01",
+		"--limit is given twice":  "--why junk -n 1 --limit 3",
+		"--why has no value":      "--why --id=order-1",
+		"--by has no value":       "--why junk --by --dry-run",
+	} {
+		t.Run(want, func(t *testing.T) {
+			withLetters(t, orders(3), func(t *testing.T, s shell) {
+				s.expect(exitUsage, words("dlq discard orders/billing --yes "+flags+" --journal-dir", t.TempDir()), want)
+				s.left(3)
+			})
+		})
+	}
+}
+
 func TestMistakesInArgumentsChangeNothing(t *testing.T) {
 	withLetters(t, orders(3), func(_ *testing.T, s shell) {
 		for want, args := range map[string][]string{

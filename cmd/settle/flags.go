@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -16,15 +15,46 @@ import (
 )
 
 // refuseEmpty catches an unset shell variable, which would widen a filter to every letter.
+// Without quotes, it makes its flag take the next one as a value.
 func refuseEmpty(cmd *cobra.Command) (err error) {
 	cmd.Flags().Visit(func(f *pflag.Flag) {
-		list, isList := f.Value.(pflag.SliceValue)
-		empty := isList && slices.Contains(list.GetSlice(), "") || f.Value.Type() == "string" && f.Value.String() == ""
-		if empty && f.Name != "group" {
-			err = fmt.Errorf("--%s is empty; give it a value or leave it out", f.Name)
+		var values []string
+		if list, ok := f.Value.(pflag.SliceValue); ok {
+			values = list.GetSlice()
+		} else if f.Value.Type() == "string" {
+			values = []string{f.Value.String()}
+		}
+		for _, value := range values {
+			if value == "" && f.Name != "group" {
+				err = fmt.Errorf("--%s is empty; give it a value or leave it out", f.Name)
+			}
+			word, _, _ := strings.Cut(value, "=")
+			if name, ok := strings.CutPrefix(word, "--"); ok && cmd.Flags().Lookup(name) != nil {
+				err = fmt.Errorf("--%s has no value, since %s is a flag", f.Name, word)
+			}
 		}
 	})
 	return err
+}
+
+// once refuses a repeat of these flags, which would drop the first value and so widen a change.
+func once(cmd *cobra.Command, names ...string) {
+	for _, name := range names {
+		f := cmd.Flags().Lookup(name)
+		f.Value = single{f.Value, f}
+	}
+}
+
+type single struct {
+	pflag.Value
+	flag *pflag.Flag
+}
+
+func (s single) Set(value string) error {
+	if s.flag.Changed {
+		return fmt.Errorf("--%s is given twice, and takes one value", s.flag.Name)
+	}
+	return s.Value.Set(value)
 }
 
 func filterFlags(cmd *cobra.Command, f *deadletter.Filter) {
@@ -48,6 +78,7 @@ func filterFlags(cmd *cobra.Command, f *deadletter.Filter) {
 	})
 	flags.Func("since", "only letters that died at or after this `time`: 2h, 7d, 2026-03-01 or 2026-03-01T14:30:00Z", parseTime(&f.Since))
 	flags.Func("before", "only letters that died before this `time`", parseTime(&f.Before))
+	once(cmd, "text", "since", "before")
 }
 
 func parseTime(t *time.Time) func(string) error {
@@ -88,6 +119,7 @@ func limitFlag(cmd *cobra.Command, limit *int, preset int) {
 		}
 		return nil
 	})
+	once(cmd, "limit")
 }
 
 func yesFlag(cmd *cobra.Command) *bool {
