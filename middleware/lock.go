@@ -1,6 +1,7 @@
 package middleware
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/settle/settle/handler"
@@ -9,7 +10,7 @@ import (
 
 // LockRenewal keeps the delivery's lease renewed while the handler runs, even if
 // the worker has given up waiting for it. A message whose lease has ended does not
-// reach the handler, and a result that comes after that counts for nothing.
+// reach the handler, and a failure that comes after that is put down to the loss.
 //
 // The context that it is given must end with the lease, as a worker's does.
 func LockRenewal() handler.Middleware {
@@ -26,10 +27,10 @@ func LockRenewal() handler.Middleware {
 			lease.Hold()
 			defer lease.Release()
 			err := next.Handle(ctx, m)
-			if lost := lease.Err(); lost != nil {
-				return lost
+			if err == nil {
+				return nil // if it is too late, the settlement fails
 			}
-			return err
+			return cmp.Or(lease.Err(), err)
 		})
 	}
 }

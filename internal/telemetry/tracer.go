@@ -64,8 +64,9 @@ func NewTracer(provider trace.TracerProvider, propagator propagation.TextMapProp
 func (t *Tracer) Process(ctx context.Context, m *handler.Message) (_ context.Context, _ trace.Span, continued bool) {
 	var producer trace.SpanContext
 	if len(m.Headers) > 0 {
-		ctx = t.propagator.Extract(ctx, carrier{&m.Headers})
-		producer = trace.SpanContextFromContext(ctx)
+		if extracted := t.propagator.Extract(ctx, carrier{&m.Headers}); extracted != ctx {
+			ctx, producer = extracted, trace.SpanContextFromContext(extracted)
+		}
 	}
 	if until := t.dormant.Load(); until > 0 {
 		if int64(time.Since(t.made)) < until {
