@@ -1,13 +1,11 @@
 .PHONY: test lint servers-up servers-down ci bench chaos
 
-MODULES := . $(patsubst %/go.mod,%,$(wildcard bench/go.mod))
-
 # Starts the servers if need be, and leaves them running for the next run.
 test:
 	vars="$$(scripts/servers up)" && eval "$$vars" && go test -race -timeout 20m ./...
 
 lint:
-	for module in $(MODULES); do (cd $$module && "$(CURDIR)/scripts/lint") || exit; done
+	for module in . bench; do (cd $$module && "$(CURDIR)/scripts/lint") || exit; done
 
 servers-up:
 	@scripts/servers up
