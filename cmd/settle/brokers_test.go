@@ -26,6 +26,7 @@ type site struct {
 	url    string
 	source transport.Source
 	client transport.Transport
+	remove func([]entityJSON) error
 }
 
 func onEachBroker(t *testing.T, test func(*testing.T, site)) {
@@ -36,11 +37,10 @@ func onEachBroker(t *testing.T, test func(*testing.T, site)) {
 			t.Parallel()
 			s := site{shell: shell{t: t}, source: transport.Source{Name: testenv.Name(t), Group: "billing"}}
 			s.source.Group += "_" + s.source.Name[len(s.source.Name)-6:] // Kafka's groups are shared by all topics
-			var remove func([]entityJSON) error
-			s.url, remove = setUp(t, s.source)
+			s.url, s.remove = setUp(t, s.source)
 			entities := decode[[]entityJSON](t, s.expect(0, s.args("plan --json")))
 			t.Cleanup(func() {
-				if err := remove(entities); err != nil {
+				if err := s.remove(entities); err != nil {
 					t.Error(err)
 				}
 			})

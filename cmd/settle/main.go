@@ -66,6 +66,8 @@ type app struct {
 	// literal is set if --group was given, so that a source may hold a slash.
 	literal bool
 	json    bool
+	// provision, if set, overrides the configuration's.
+	provision *transport.Provision
 
 	config     *config.Config
 	broker     transport.Transport
@@ -79,6 +81,10 @@ func (a *app) run(ctx context.Context, args []string) int {
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups(), refuseEmpty(cmd))
 			started, a.literal = err == nil, cmd.Flags().Changed("group")
+			// A misspelt group must be an error, and not a new, empty dead-letter queue.
+			if cmd.Name() != "send" && cmd.Name() != "check" {
+				a.provision = new(transport.ProvisionNone)
+			}
 			return err
 		},
 	}

@@ -11,7 +11,7 @@ import (
 func (a *app) load() (_ *config.Config, err error) {
 	if a.config == nil {
 		logger := slog.New(slog.NewTextHandler(a.log, &slog.HandlerOptions{Level: slog.LevelWarn}))
-		a.config, err = config.Load(config.Options{File: a.file, Broker: a.brokerURL, Logger: logger})
+		a.config, err = config.Load(config.Options{File: a.file, Broker: a.brokerURL, Provision: a.provision, Logger: logger})
 	}
 	return a.config, err
 }

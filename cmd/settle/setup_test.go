@@ -68,6 +68,18 @@ func TestMisspeltConsumerIsAnErrorAndCreatesNothing(t *testing.T) {
 	})
 }
 
+func TestMisspeltGroupIsNotAnEmptyQueue(t *testing.T) {
+	onEachBroker(t, func(t *testing.T, s site) {
+		s.source.Group += "_typo"
+		if remove := s.remove; strings.HasPrefix(s.url, "kafka") {
+			entities := decode[[]entityJSON](t, s.expect(0, s.args("plan --json")))
+			t.Cleanup(func() { _ = remove(entities[1:]) }) // there are none unless the test fails
+		}
+		s.expect(exitFailed, s.args("dlq redrive --yes"), "not found")
+		s.expect(exitFailed, s.args("dlq stats --max-depth 0"), "not found")
+	})
+}
+
 func TestConsoleServesUntilSignalled(t *testing.T) {
 	broker, remove := onServiceBus(t, billing)
 	defer remove(nil) //nolint:errcheck // it cannot fail
