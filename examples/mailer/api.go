@@ -29,15 +29,16 @@ func post(ctx context.Context, api, token string, e email) error {
 		return err // a refused connection counts as an outage by itself
 	}
 	defer response.Body.Close()
+	if response.StatusCode/100 == 2 {
+		return nil
+	}
 
 	err = fmt.Errorf("the mail API answered %s", response.Status)
 	switch response.StatusCode {
-	case http.StatusOK, http.StatusAccepted:
-		return nil
 	case http.StatusTooManyRequests:
 		seconds, _ := strconv.Atoi(response.Header.Get("Retry-After"))
 		return handler.Throttled(time.Duration(max(seconds, 1))*time.Second, err)
-	case http.StatusBadGateway, http.StatusServiceUnavailable:
+	case http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
 		return handler.Unavailable(err)
 	case http.StatusUnprocessableEntity:
 		return handler.Permanent("Undeliverable", err)

@@ -9,9 +9,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"log"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -68,6 +70,10 @@ func (m mailer) send(ctx context.Context, e email) error {
 }
 
 func run(ctx context.Context) error {
+	api := os.Getenv("MAIL_API")
+	if !strings.HasPrefix(api, "http") { // or every email would fail, and be dead-lettered
+		return errors.New("set MAIL_API to the mail API's URL, such as https://mail.example.com")
+	}
 	db, err := gorm.Open(mysql.Open(os.Getenv("MYSQL_DSN")), &gorm.Config{Logger: logger.Discard})
 	if err != nil {
 		return err
@@ -90,7 +96,7 @@ func run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	m := mailer{db: db, api: os.Getenv("MAIL_API")}
+	m := mailer{db: db, api: api}
 	// Claim holds no transaction open while the API is called.
 	w.Handle(worker.Consumer{Source: "emails", Idempotency: idempotency.Claim}, handler.JSON(m.send))
 	return w.Run(ctx)
