@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"hash/maphash"
 	"time"
+
+	"github.com/settle/settle/internal/timing"
 )
 
 // ErrReturning ends a redrive, import or replay of which half or more fails again.
@@ -71,8 +73,8 @@ func (w *returnWatch) gate(ctx context.Context) (int, error) {
 		return trialSize - w.sent, nil
 	}
 	if w.next.IsZero() {
-		if err := sleep(ctx, w.trial); err != nil {
-			return 0, err
+		if !timing.Sleep(ctx, w.trial) {
+			return 0, context.Cause(ctx)
 		}
 	}
 	if start := time.Now(); !start.Before(w.next) {

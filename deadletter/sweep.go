@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/settle/settle/internal/timing"
 )
 
 // Options are the settings that every change to a queue has.
@@ -165,8 +167,8 @@ func (s *sweep) page(ctx, work context.Context, page []*Letter) error {
 			}
 			n = min(n, most)
 		}
-		if err := sleep(ctx, s.limiter.ReserveN(time.Now(), n).Delay()); err != nil {
-			return err
+		if !timing.Sleep(ctx, s.limiter.ReserveN(time.Now(), n).Delay()) {
+			return context.Cause(ctx)
 		}
 		s.applying <- struct{}{}
 		err := context.Cause(ctx)
@@ -230,14 +232,4 @@ func paged(letters iter.Seq2[*Letter, error], length int) pages {
 		}
 		yield(page, nil)
 	}
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	if d > 0 {
-		select {
-		case <-time.After(d):
-		case <-ctx.Done():
-		}
-	}
-	return context.Cause(ctx)
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/retry"
 	"github.com/settle/settle/transport"
 )
@@ -103,7 +104,7 @@ func (s *scheduler) consume(ctx context.Context, l *link) error {
 
 // reopen returns nil only if ctx ends.
 func (s *scheduler) reopen(ctx context.Context, failures *int) *link {
-	for ; *failures == 0 || sleep(ctx, stallDelay(*failures)); *failures++ {
+	for ; *failures == 0 || timing.Sleep(ctx, stallDelay(*failures)); *failures++ {
 		l, err := s.open(ctx)
 		if err == nil {
 			s.attach(l)
@@ -142,7 +143,7 @@ func (l *link) receive(ctx context.Context) (<-chan struct{}, error) {
 // probe returns once ctx ends or the link has gone silent.
 func (l *link) probe(ctx context.Context) error {
 	s := l.scheduler
-	for failures, wait := 0, time.Second; sleep(ctx, wait); {
+	for failures, wait := 0, time.Second; timing.Sleep(ctx, wait); {
 		probing, cancel := context.WithTimeout(ctx, probeTimeout)
 		backlog, err := l.receiver.Probe(probing)
 		cancel()

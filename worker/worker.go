@@ -21,6 +21,7 @@ import (
 
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/idempotency"
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -259,18 +260,9 @@ func monitor(ctx context.Context, schedulers []*scheduler) {
 }
 
 func every(ctx context.Context, period time.Duration, f func()) {
-	for sleep(ctx, period) {
+	for timing.Sleep(ctx, period) {
 		f()
 	}
-}
-
-// sleep reports whether ctx outlasted d.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }
 
 // Started is closed once [Worker.Run] has opened every consumer, so that the

@@ -11,6 +11,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -114,7 +115,7 @@ func (m *marks) append(ctx context.Context, id string, body []byte) error {
 }
 
 func (m *marks) keepStoring(ctx context.Context) {
-	for pause := markDelay; m.changed.wait(ctx) && sleep(ctx, pause); {
+	for pause := markDelay; m.changed.wait(ctx) && timing.Sleep(ctx, pause); {
 		if pause = markDelay; m.store(ctx) != nil {
 			pause = time.Second
 		}

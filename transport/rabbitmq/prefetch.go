@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -89,7 +90,7 @@ func (r *receiver) tune(ctx context.Context, sink transport.Sink) error {
 	var l load
 	for r.credit() <= 0 || r.active.wait(ctx) {
 		before := r.acks.tally(0)
-		if !sleep(ctx, paceInterval) {
+		if !timing.Sleep(ctx, paceInterval) {
 			break
 		}
 		after := r.acks.tally(0)

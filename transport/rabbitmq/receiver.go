@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -167,7 +168,7 @@ func (r *receiver) watch(ctx context.Context, sink transport.Sink) error {
 	var reported error
 	started := time.Now()
 	lastTag, lastRead := uint64(0), started
-	for sleep(ctx, min(time.Second, timeout/20)) {
+	for timing.Sleep(ctx, min(time.Second, timeout/20)) {
 		t := r.acks.tally(0)
 		if !t.oldest.IsZero() && time.Since(t.oldest) > renewAfter || r.wary && time.Since(started) > waryFor {
 			return errRenew
@@ -281,7 +282,7 @@ func (r *receiver) flushAcks(ctx context.Context) {
 	switch {
 	case r.acks.tally(0).frames < neverKeptBack, r.history.load().args.classic():
 	case r.renewing.Load(): // one more returned message than the next link takes could upset the order
-		sleep(ctx, pause)
+		timing.Sleep(ctx, pause)
 	default:
 		// A new consumer is a request that queues behind them. Cancelling the old one
 		// would do too, but hands over a single active consumer ahead of its messages.

@@ -3,6 +3,8 @@ package rabbitmq
 import (
 	"context"
 	"time"
+
+	"github.com/settle/settle/internal/timing"
 )
 
 // A turn is a semaphore whose wait ends with a context.
@@ -41,21 +43,11 @@ func (b bell) wait(ctx context.Context) bool {
 	}
 }
 
-// sleep reports false if ctx ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 // poll reports whether cond came to hold within limit.
 func poll(ctx context.Context, limit time.Duration, cond func() bool) bool {
 	deadline := time.Now().Add(limit)
 	for pause := 100 * time.Microsecond; !cond(); pause = min(2*pause, limit/20) {
-		if time.Now().After(deadline) || !sleep(ctx, pause) {
+		if time.Now().After(deadline) || !timing.Sleep(ctx, pause) {
 			return false
 		}
 	}

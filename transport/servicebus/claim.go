@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/deadletter"
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -113,7 +114,7 @@ func (c *claim) run(ctx context.Context) error {
 		}
 		// The rest are locked by another operator, or by one that died. Ours are
 		// back in the queue now, so two that wait for each other both get on.
-		if !sleep(ctx, rand.N(claimIdle)) {
+		if !timing.Sleep(ctx, rand.N(claimIdle)) {
 			return ctx.Err()
 		}
 	}

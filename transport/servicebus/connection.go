@@ -15,6 +15,7 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 	"github.com/coder/websocket"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
@@ -179,7 +180,7 @@ func (b *boundCredential) GetToken(_ context.Context, options policy.TokenReques
 	token, err := b.inner.GetToken(ctx, options)
 	if err == nil {
 		b.refreshing.Store(true)
-	} else if b.refreshing.Load() && !sleep(b.life, time.Second) {
+	} else if b.refreshing.Load() && !timing.Sleep(b.life, time.Second) {
 		err = context.Cause(b.life)
 	}
 	return token, err

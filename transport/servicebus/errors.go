@@ -110,16 +110,6 @@ func guarded[T any](call func() (T, error)) (result T, err error) {
 	return call()
 }
 
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
-}
-
 // nudge wakes whoever waits on a channel with room for one.
 func nudge(c chan<- struct{}) {
 	select {

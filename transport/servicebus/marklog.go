@@ -13,6 +13,7 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/timing"
 )
 
 const (
@@ -153,7 +154,7 @@ func (l *markLog) lookUp(subject string) (entry, bool) {
 func (l *markLog) maintain(ctx context.Context, logger *slog.Logger) {
 	const tidyEvery = 5 * time.Minute
 	var tidied time.Time
-	for failing := false; sleep(ctx, time.Second); {
+	for failing := false; timing.Sleep(ctx, time.Second); {
 		err := l.flush(ctx)
 		if time.Since(tidied) > tidyEvery && err == nil {
 			tidied, err = time.Now(), l.tidy(ctx)

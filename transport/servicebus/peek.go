@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/internal/stamp"
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/retry"
 	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/servicebus/internal/tap"
@@ -302,7 +303,7 @@ func (t *Transport) Inspect(ctx context.Context, source transport.Source, sequen
 		if outcome.Kind == handler.KindPermanent || outcome.Kind == handler.KindDiscard || attempt >= policy.WithDefaults().MaxAttempts {
 			return sequence, err
 		}
-		if !sleep(ctx, max(policy.Delay(attempt), outcome.Delay)) {
+		if !timing.Sleep(ctx, max(policy.Delay(attempt), outcome.Delay)) {
 			return sequence, errors.Join(ctx.Err(), err)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -76,7 +77,7 @@ func (p *pump) awaitStrays(intake context.Context, sink transport.Sink) {
 		return
 	}
 	sink.Report(fmt.Errorf("servicebus: %s: to keep keys in order, waiting for the locks of a broken link to run out; sessions or a shorter LockDuration avoid this", p.entity))
-	sleep(intake, time.Until(until.(time.Time)))
+	timing.Sleep(intake, time.Until(until.(time.Time)))
 	sink.Report(nil)
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -208,7 +209,7 @@ func (r *receiver) bytesLeft() int {
 // sweep forgets messages whose lease is lost, since nobody settles those. It loses
 // every lease when the receiver ends.
 func (r *receiver) sweep() {
-	for sleep(r.life, time.Second) {
+	for timing.Sleep(r.life, time.Second) {
 		for _, c := range r.holdings() {
 			if c.lease.Err() != nil {
 				r.t.survived.add(c)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
@@ -69,7 +70,7 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 				in.r.end(explain(conn.blame(err), rightListen, in.entity))
 				return
 			}
-			sleep(intake, time.Second-time.Since(asked))
+			timing.Sleep(intake, time.Second-time.Since(asked))
 			continue
 		}
 

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport/servicebus/servicebustest/internal/broker"
 )
 
@@ -48,7 +49,7 @@ func (s *Server) serveAdmin(k *socket, w http.ResponseWriter, r *http.Request) {
 	case Cut:
 		k.cut()
 	}
-	if !sleep(k.ctx, time.Duration(s.latency.Load())) {
+	if !timing.Sleep(k.ctx, time.Duration(s.latency.Load())) {
 		return
 	}
 	w.Header().Set("Content-Type", "application/atom+xml; charset=utf-8")

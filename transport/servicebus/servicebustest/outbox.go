@@ -5,6 +5,8 @@ import (
 	"io"
 	"sync"
 	"time"
+
+	"github.com/settle/settle/internal/timing"
 )
 
 // An outbox carries bytes to a client, each run at its due time, without making the sender wait.
@@ -43,7 +45,7 @@ func (o *outbox) drain(ctx context.Context, w io.Writer) {
 		parcels, o.parcels = o.parcels, parcels[:0]
 		o.mu.Unlock()
 		for rest := parcels; len(rest) > 0; {
-			if !sleep(ctx, time.Until(rest[0].due)) {
+			if !timing.Sleep(ctx, time.Until(rest[0].due)) {
 				return
 			}
 			p, now := rest[0], time.Now()
