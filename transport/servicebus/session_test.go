@@ -99,6 +99,21 @@ func TestALostSessionIsNotSilentlyTakenAgain(t *testing.T) {
 	}
 }
 
+func TestStoppingWhileSessionsAreBeingAcceptedLosesNoLock(t *testing.T) {
+	t.Parallel()
+	n := start(t, sbtest.Config{Latency: 3 * time.Millisecond, Queues: []sbtest.Queue{{Name: "orders", Sessions: true}}})
+	n.publish("orders", 60, 60)
+	for range 4 {
+		l := open(t, n.client, orders())
+		l.await(t, 2)
+		l.stop()
+		for _, d := range l.all() {
+			check(t, l.settle(transport.Settlement{Delivery: d}))
+		}
+		l.close()
+	}
+}
+
 func TestASessionsAttemptsSurviveACrashWithListenAlone(t *testing.T) {
 	t.Parallel()
 	n := startQueue(t, sbtest.Queue{Sessions: true, MaxDeliveryCount: 1})

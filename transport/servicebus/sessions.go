@@ -60,7 +60,7 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 			return
 		}
 		asked := time.Now()
-		link, err := in.entity.acceptNext(intake, conn.client, in.r.mode())
+		link, err := in.next(intake, conn)
 		if err != nil {
 			<-in.slots
 			if intake.Err() != nil {
@@ -86,6 +86,30 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 			}
 			spare = 0
 		}
+	}
+}
+
+// next does not cancel its accept when intake ends. One that is left half done can make
+// the SDK reset the connection, under the handlers that are still draining.
+func (in *sessionInlet) next(intake context.Context, conn *connection) (*azservicebus.SessionReceiver, error) {
+	var link *azservicebus.SessionReceiver
+	accepted := make(chan error)
+	in.r.tasks.Go(func() {
+		var err error
+		link, err = in.entity.acceptNext(in.r.life, conn.client, in.r.mode())
+		select {
+		case accepted <- err:
+		case <-intake.Done():
+			if err == nil {
+				_ = link.Close(in.r.life)
+			}
+		}
+	})
+	select {
+	case err := <-accepted:
+		return link, err
+	case <-intake.Done():
+		return nil, intake.Err()
 	}
 }
 

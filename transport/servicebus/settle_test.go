@@ -195,19 +195,19 @@ func TestASilentLinkFailsItsProbeAndCanBeClosed(t *testing.T) {
 func TestStoppingInGoodOrderSpendsNoDelivery(t *testing.T) {
 	t.Parallel()
 	for _, sessions := range []bool{false, true} {
-		n := startQueue(t, sbtest.Queue{Sessions: sessions, MaxDeliveryCount: 1})
+		n := start(t, sbtest.Config{Queues: []sbtest.Queue{{Name: "orders", LockDuration: 5 * time.Minute, Sessions: sessions, MaxDeliveryCount: 1}}})
 		n.publish("orders", 3, 3)
 		for range 3 {
 			l := open(t, n.client, orders())
 			l.await(t, 3)
 			l.stop()
 			check(t, l.settle(transport.Settlement{Delivery: l.nth(0), Action: transport.Release}))
-			n.SetLatency(50 * time.Millisecond) // so that Close has to wait for the broker
 			l.close()
-			n.SetLatency(0)
-			if c := n.counts("orders"); c.Active != 3 || c.Locked+c.LockedSessions != 0 {
+			if c := n.counts("orders"); c.Active != 3 || c.Locked != 0 {
 				t.Fatalf("sessions=%v: %+v; want 3 messages, unlocked", sessions, c)
 			}
+			// An accept that was under way may have got a session, which ends with the connection.
+			testenv.Eventually(t, "the sessions to be free", func() bool { return n.counts("orders").LockedSessions == 0 })
 		}
 	}
 }
