@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -45,7 +46,7 @@ func (a *app) consoleCommand() *cobra.Command {
 }
 
 func (a *app) serveConsole(ctx context.Context, listen string, config console.Config) error {
-	given := os.Getenv(tokenVariable)
+	given := strings.TrimSpace(os.Getenv(tokenVariable))
 	config.Token = cmp.Or(given, rand.Text())
 	listener, err := net.Listen("tcp", listen)
 	if err != nil {

@@ -39,6 +39,7 @@ func TestStatsExitsNonZeroPastAThreshold(t *testing.T) {
 	withLetters(t, orders(3), func(t *testing.T, s shell) {
 		time.Sleep(2 * time.Hour)
 		s.expect(0, words("dlq stats orders/billing orders/shipping --max-depth 3 --max-age 1d"), "orders.billing.dlq", "2h 0m ago")
+		s.expect(exitUsage, words("dlq stats orders/billing --max-depth=-1"), "0 or more")
 		s.expect(exitAlert, words("dlq stats orders -g billing --max-depth 2"), "3 dead letters, more than 2")
 		s.expect(exitAlert, words("dlq stats orders/billing --max-age 90m --json"), `"age_seconds":7200`)
 		s.broker.(*memory.Transport).Inject(memory.Faults{Down: true})

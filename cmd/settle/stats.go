@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -31,13 +32,17 @@ type thresholds struct {
 }
 
 func (a *app) statsCommand() *cobra.Command {
-	var most thresholds
+	most := thresholds{depth: -1}
 	cmd := &cobra.Command{
 		Use: "stats [CONSUMER...]", Short: "Show the depth and oldest age of dead-letter queues",
 		Example: "  settle dlq stats orders/billing --max-depth 0 --max-age 4h",
 	}
-	cmd.Flags().Int64Var(&most.depth, "max-depth", -1, "exit with 3 if a queue holds more than `n` letters")
-	cmd.Flags().Lookup("max-depth").DefValue = "0" // keeps the stand-in for "none" out of the help
+	cmd.Flags().Func("max-depth", "exit with 3 if a queue holds more than `n` letters", func(text string) (err error) {
+		if most.depth, err = strconv.ParseInt(text, 10, 64); err != nil || most.depth < 0 {
+			return errors.New("give a count of 0 or more")
+		}
+		return nil
+	})
 	cmd.Flags().Func("max-age", "exit with 3 if a letter is older than this `duration`", parseDuration(&most.age))
 	return a.forConsumers(cmd, func(ctx context.Context, broker transport.Transport, consumers []consumer) error {
 		all := make([]queueStats, len(consumers))

@@ -57,7 +57,9 @@ func (s *suite) setup(groups ...string) {
 		if s.Failed() {
 			s.Logf("the last handler calls:\n%s\nthe last of the workers' log:\n%s", s.describeCalls(), &s.log)
 		}
-		s.wantNoGoroutines(label)
+		if !s.Skipped() {
+			s.wantNoGoroutines(label)
+		}
 	})
 	s.Fixture = s.Setup(s.T, groups)
 	s.labelled = pprof.WithLabels(context.Background(), pprof.Labels("transporttest", label))
