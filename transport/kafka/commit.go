@@ -44,10 +44,10 @@ type pending struct {
 // It sends the request itself. The client's own commit waits for a whole rebalance,
 // and deliveries on the partitions that stay would wait with it.
 func (r *receiver) commit(ctx context.Context, wanted map[*partition]uint64) error {
-	if err := r.committing.take(ctx); err != nil {
+	if err := r.committing.Take(ctx); err != nil {
 		return err
 	}
-	defer r.committing.leave()
+	defer r.committing.Leave()
 	if !r.behind(wanted) {
 		return nil
 	}

@@ -78,22 +78,3 @@ func persist(ctx context.Context, transient func(error) bool, try func() error) 
 	}, backoff.WithContext(pauses, ctx))
 	return last
 }
-
-// A turn is a mutex that a context can give up on.
-type turn chan struct{}
-
-func newTurn() turn { return make(turn, 1) }
-
-func (t turn) take(ctx context.Context) error {
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	select {
-	case t <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-func (t turn) leave() { <-t }

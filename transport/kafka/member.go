@@ -16,6 +16,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -34,7 +35,7 @@ type member struct {
 	// classic is set once the client is seen to use that protocol, which it may fall back to.
 	classic atomic.Bool
 
-	confirming  turn // guards the next two
+	confirming  timing.Turn // guards the next two
 	confirmedAt time.Time
 	term        time.Duration
 
@@ -56,7 +57,7 @@ var errEvicted = fmt.Errorf("%w: the group has given this member's partitions to
 func newMember(t *Transport, first *receiver) (*member, error) {
 	ctx, cut := context.WithCancel(context.Background())
 	m := &member{
-		group: first.layout.Group, cut: cut, confirming: newTurn(),
+		group: first.layout.Group, cut: cut, confirming: make(timing.Turn, 1),
 		receivers: map[string]*receiver{}, assigned: map[place]bool{},
 	}
 	session := t.config.SessionTimeout
@@ -257,10 +258,10 @@ func (m *member) identity() (id string, generation int32, err error) {
 // cannot be seen, and would learn of an eviction too late after a suspension.
 func (m *member) confirm(ctx context.Context) (time.Duration, error) {
 	called := time.Now()
-	if err := m.confirming.take(ctx); err != nil {
+	if err := m.confirming.Take(ctx); err != nil {
 		return 0, err
 	}
-	defer m.confirming.leave()
+	defer m.confirming.Leave()
 	if m.term == 0 {
 		term, err := m.findTerm(ctx)
 		if err != nil {

@@ -10,6 +10,8 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/settle/settle/internal/timing"
 )
 
 const (
@@ -41,7 +43,7 @@ type outlet struct {
 	// single sends one record at a time, of any size. The broker refuses whole batches,
 	// and measures them compressed, while the client measures before it compresses.
 	single     *kgo.Client
-	singleTurn turn
+	singleTurn timing.Turn
 	limits     sync.Map // topic name to its largest batch, as an int32
 	users      int      // under producer.mu; being current counts as one
 }
@@ -53,7 +55,7 @@ func (p *producer) acquire() (*outlet, error) {
 		return nil, errClosed
 	}
 	if p.current == nil {
-		o := &outlet{singleTurn: newTurn(), users: 1}
+		o := &outlet{singleTurn: make(timing.Turn, 1), users: 1}
 		defaults := []kgo.Opt{
 			kgo.ProducerLinger(0), kgo.RecordDeliveryTimeout(sendTimeout), kgo.MaxBufferedRecords(1 << 20), kgo.MaxBufferedBytes(512 << 20),
 		}
@@ -219,10 +221,10 @@ func (o *outlet) fitting(topic string, records []*kgo.Record) int {
 }
 
 func (o *outlet) alone(ctx context.Context, topic string, r *kgo.Record) error {
-	if err := o.singleTurn.take(ctx); err != nil {
+	if err := o.singleTurn.Take(ctx); err != nil {
 		return err
 	}
-	defer o.singleTurn.leave()
+	defer o.singleTurn.Leave()
 	return produce(ctx, o.single, topic, []*kgo.Record{r})[0]
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -51,7 +52,7 @@ type receiver struct {
 	// delivering is held from picking records until the sink has them.
 	delivering sync.Mutex
 	// committing keeps commits in order, and guards the next two.
-	committing    turn
+	committing    timing.Turn
 	encoder       encoder
 	metadataLimit int
 
@@ -90,7 +91,7 @@ func (t *Transport) open(ctx context.Context, source transport.Source, plan tran
 	r := &receiver{
 		transport: t, layout: l, plan: plan, log: plan.Logger, gauge: new(gauge),
 		topics: map[string]*topic{}, delays: map[string]time.Duration{}, partitions: map[place]*partition{},
-		scout: newChore(), committer: newChore(), committing: newTurn(), metadataLimit: metadataLimit,
+		scout: newChore(), committer: newChore(), committing: make(timing.Turn, 1), metadataLimit: metadataLimit,
 	}
 	if err := r.connect(); err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -41,13 +42,13 @@ type lane struct {
 }
 
 type lanes struct {
-	turns turn
+	turns timing.Turn
 	idle  chan *lane
 }
 
 func newLanes() lanes {
 	const most = 128
-	return lanes{turns: make(turn, most), idle: make(chan *lane, most)}
+	return lanes{turns: make(timing.Turn, most), idle: make(chan *lane, most)}
 }
 
 func (c *connection) lane() (*lane, error) {
@@ -105,10 +106,10 @@ func (t *Transport) sendAll(ctx context.Context, batch []publication) error {
 }
 
 func (c *connection) send(ctx context.Context, batch []publication) ([]error, error) {
-	if err := c.lanes.turns.take(ctx); err != nil {
+	if err := c.lanes.turns.Take(ctx); err != nil {
 		return nil, err
 	}
-	defer c.lanes.turns.give()
+	defer c.lanes.turns.Leave()
 	l, err := c.lane()
 	if err != nil {
 		return nil, err

@@ -16,6 +16,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/settle/settle/deadletter"
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -33,7 +34,7 @@ type deadLetters struct {
 
 	life      context.Context
 	end       context.CancelFunc
-	starting  turn
+	starting  timing.Turn
 	finishing sync.WaitGroup // readers that put letters back after their loop has ended
 
 	mu      sync.Mutex
@@ -77,7 +78,7 @@ func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (d
 }
 
 func (t *Transport) view(o *topology, queue string, args arguments) *deadLetters {
-	q := &deadLetters{transport: t, topology: o, name: queue, args: args, starting: make(turn, 1), readers: make(map[*reader]*reading)}
+	q := &deadLetters{transport: t, topology: o, name: queue, args: args, starting: make(timing.Turn, 1), readers: make(map[*reader]*reading)}
 	q.life, q.end = context.WithCancel(context.Background())
 	return q
 }
@@ -253,10 +254,10 @@ func (q *deadLetters) startReader(ctx context.Context, firstHand int, claim bool
 	if err := cmp.Or(q.life.Err(), q.awaitFinishing(ctx)); err != nil {
 		return nil, false, err
 	}
-	if err := q.starting.take(ctx); err != nil {
+	if err := q.starting.Take(ctx); err != nil {
 		return nil, false, err
 	}
-	defer q.starting.give()
+	defer q.starting.Leave()
 	r := &reader{transport: q.transport, queue: q.name, classic: q.args.classic(), handSize: firstHand}
 	if r.conn, err = q.transport.connect(ctx, "reading "+q.name); err != nil {
 		return nil, false, err

@@ -34,7 +34,7 @@ type marks struct {
 	transport *Transport
 	publish   func(context.Context, []publication) []error
 
-	storing turn // keeps writes in order
+	storing timing.Turn // keeps writes in order
 	changed bell
 
 	mu      sync.Mutex
@@ -53,7 +53,7 @@ type change struct {
 }
 
 func newMarks(stream string, t *Transport, publish func(context.Context, []publication) []error) *marks {
-	return &marks{stream: stream, transport: t, publish: publish, storing: make(turn, 1), changed: newBell(),
+	return &marks{stream: stream, transport: t, publish: publish, storing: make(timing.Turn, 1), changed: newBell(),
 		pending: make(map[string]change), known: make(map[string]*transport.Mark)}
 }
 
@@ -80,10 +80,10 @@ func (m *marks) clear(c *receipt) {
 
 // store returns once every change made before the call is confirmed.
 func (m *marks) store(ctx context.Context) error {
-	if err := m.storing.take(ctx); err != nil {
+	if err := m.storing.Take(ctx); err != nil {
 		return err
 	}
-	defer m.storing.give()
+	defer m.storing.Leave()
 	m.mu.Lock()
 	changes := m.pending
 	m.pending = make(map[string]change)

@@ -17,6 +17,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
 )
 
@@ -60,8 +61,8 @@ func New(config Config) (*Transport, error) {
 	return &Transport{
 		config:      config,
 		endpoints:   endpoints,
-		publishing:  sharedConnection{role: "publishing", turn: make(turn, 1)},
-		control:     sharedConnection{role: "control", turn: make(turn, 1)},
+		publishing:  sharedConnection{role: "publishing", turn: make(timing.Turn, 1)},
+		control:     sharedConnection{role: "control", turn: make(timing.Turn, 1)},
 		connections: make(map[*connection]struct{}),
 		histories:   make(map[transport.Source]*history),
 	}, nil
@@ -136,7 +137,7 @@ func (t *Transport) hangUp(ctx context.Context, c *connection) {
 // A sharedConnection is dialled when first needed, and again after it breaks.
 type sharedConnection struct {
 	role    string
-	turn    turn
+	turn    timing.Turn
 	current atomic.Pointer[connection]
 }
 
@@ -144,10 +145,10 @@ func (t *Transport) shared(ctx context.Context, s *sharedConnection) (*connectio
 	if c := s.current.Load(); c != nil && !c.client.IsClosed() {
 		return c, nil
 	}
-	if err := s.turn.take(ctx); err != nil {
+	if err := s.turn.Take(ctx); err != nil {
 		return nil, err
 	}
-	defer s.turn.give()
+	defer s.turn.Leave()
 	if c := s.current.Load(); c != nil {
 		if !c.client.IsClosed() {
 			return c, nil

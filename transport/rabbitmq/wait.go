@@ -7,20 +7,6 @@ import (
 	"github.com/settle/settle/internal/timing"
 )
 
-// A turn is a semaphore whose wait ends with a context.
-type turn chan struct{}
-
-func (t turn) take(ctx context.Context) error {
-	select {
-	case t <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-func (t turn) give() { <-t }
-
 // A bell wakes one goroutine. Rings that it has not yet heard count as one.
 type bell chan struct{}
 
