@@ -265,10 +265,10 @@ func (s *scheduler) judgeMember(ctx context.Context, span trace.Span, m *member)
 	if lost := m.tenure.lease.Err(); lost != nil {
 		return &middleware.Verdict{Decision: middleware.Interrupted, Err: lost}
 	}
-	switch m.result { //nolint:errorlint // wrapped, it is a handler's own error
+	switch m.result {
 	case nil:
 		return nil
-	case handler.ErrSkipped:
+	case handler.ErrSkipped: //nolint:errorlint // wrapped, it is a handler's own error
 		return &middleware.Verdict{Decision: middleware.Interrupted, Err: m.result}
 	}
 

@@ -58,8 +58,8 @@ func (s *scheduler) open(ctx context.Context) (*link, error) {
 		l.lanes[kind].init(l, kind)
 	}
 	if s.Retry.Mode == retry.Broker && !l.traits.Retry {
-		l.close(transport.ErrLeaseLost, closeTimeout)
-		return nil, errors.New("Retry.Mode is Broker, but retry copies cannot be sent; create the retry entities and grant the right to send, or leave the mode unset") //nolint:staticcheck // the name of a field
+		l.close(transport.ErrLeaseLost)
+		return nil, errors.New("Retry.Mode is Broker, but retry copies cannot be sent; create the retry entities and grant the right to send, or leave the mode unset")
 	}
 	return l, nil
 }
@@ -92,7 +92,7 @@ func (s *scheduler) consume(ctx context.Context, l *link) error {
 			return s.shutDown(l, intake)
 		}
 		s.linkFailed(err)
-		l.close(err, closeTimeout)
+		l.close(err)
 		<-intake
 		if time.Since(opened) > probeInterval {
 			failures = 0
@@ -172,7 +172,7 @@ func (l *link) Report(err error) {
 }
 
 // close gives up whatever the link still holds, and waits for its goroutines.
-func (l *link) close(cause error, timeout time.Duration) {
+func (l *link) close(cause error) {
 	s := l.scheduler
 	s.mu.Lock()
 	l.closed = true
@@ -196,7 +196,7 @@ func (l *link) close(cause error, timeout time.Duration) {
 		t.cancel(lockLost(cause))
 	}
 	l.cancel()
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(l.ctx), timeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(l.ctx), closeTimeout)
 	defer cancel()
 	if err := l.receiver.Close(ctx); err != nil && errors.Is(cause, ErrShutdown) {
 		s.log.Warn("the link did not close cleanly, so some finished messages may be delivered again", "error", err)

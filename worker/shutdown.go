@@ -36,7 +36,7 @@ func (s *scheduler) shutDown(l *link, intake <-chan struct{}) error {
 		s.awaitEmpty(late)
 	}
 	if l != nil {
-		l.close(ErrShutdown, closeTimeout)
+		l.close(ErrShutdown)
 		<-intake
 	}
 

@@ -99,13 +99,13 @@ func collect(r *rig, reader sdkmetric.Reader) map[string]int64 {
 	sums := map[string]int64{}
 	for _, m := range data.ScopeMetrics[0].Metrics {
 		add := func(attrs attribute.Set, n int64) {
-			name := m.Name
+			name := []string{m.Name}
 			for _, key := range []attribute.Key{"settle.outcome", "settle.reason", "settle.state"} {
 				if value, ok := attrs.Value(key); ok {
-					name += " " + value.AsString()
+					name = append(name, value.AsString())
 				}
 			}
-			sums[name] += n
+			sums[strings.Join(name, " ")] += n
 		}
 		var points []metricdata.DataPoint[int64]
 		switch d := m.Data.(type) {

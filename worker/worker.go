@@ -142,7 +142,7 @@ func (w *Worker) newScheduler(r registration, others []*scheduler) (*scheduler, 
 	case r.single == nil && r.batch == nil:
 		err = errors.New("the handler is nil")
 	case c.batched() != (r.batch != nil):
-		err = errors.New("Batch goes with HandleBatch, and only with it") //nolint:staticcheck // the name of a field
+		err = errors.New("Batch goes with HandleBatch, and only with it")
 	case c.batched() && len(c.Middleware) > 0:
 		err = errors.New("a batch handler takes no Middleware; wrap the handler instead")
 	case slices.ContainsFunc(others, func(s *scheduler) bool { return s.source() == c.source() }):
@@ -233,7 +233,7 @@ func openAll(ctx context.Context, schedulers []*scheduler) ([]*link, error) {
 	}
 	for _, l := range links {
 		if l != nil {
-			wg.Go(func() { l.close(transport.ErrLeaseLost, closeTimeout) })
+			wg.Go(func() { l.close(transport.ErrLeaseLost) })
 		}
 	}
 	wg.Wait()

@@ -21,7 +21,7 @@ import (
 	"github.com/settle/settle/transport"
 )
 
-// NoExpiry, as a [Config.LockDuration], makes locks last as long as their link
+// NoExpiry is a [Config.LockDuration] that makes locks last as long as their link
 // and share its one lease, as on RabbitMQ.
 const NoExpiry time.Duration = -1
 
