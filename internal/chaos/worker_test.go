@@ -143,7 +143,7 @@ func (p payments) Handle(ctx context.Context, m *handler.Message) error {
 		os.Exit(3)
 	case k == killer:
 		_ = os.Stderr.Close() // a trace there would pass for a fault in the worker
-		overflow(id)
+		os.Exit(overflow(id))
 	case k == fixable && m.Redrives == 0:
 		return handler.Permanent(reasonFixable, nil)
 	case k.fails(m.Attempt):
