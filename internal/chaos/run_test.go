@@ -204,12 +204,16 @@ func (r *run) publish(ctx context.Context) {
 // persist repeats a call that may meet a connection which a fault has broken.
 func (r *run) persist(what string, call func(context.Context) error) {
 	r.t.Helper()
+	failed := false
 	r.await(what, func() bool {
 		ctx, cancel := context.WithTimeout(r.t.Context(), stall/2)
 		defer cancel()
 		err := call(ctx)
 		if err != nil {
-			r.t.Logf("%s: %v", what, err)
+			if !failed {
+				r.t.Logf("%s: %v; trying again", what, err)
+			}
+			failed = true
 			r.sleep(time.Second)
 		}
 		return err == nil
