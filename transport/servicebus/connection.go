@@ -47,6 +47,16 @@ func (e *connectionError) Unwrap() error { return e.cause }
 // NonRetriable stops the SDK's own retries.
 func (*connectionError) NonRetriable() {}
 
+// final hides the cause of a connection's end from the SDK, and blame brings it back. The
+// SDK looks for a network error before it looks for NonRetriable, and would repeat a
+// token refresh that met one at once and for ever, so that its client never closed.
+func final(err error) error {
+	if ended, ok := errors.AsType[*connectionError](err); ok {
+		return &connectionError{errors.New(ended.cause.Error())}
+	}
+	return err
+}
+
 // connect dials when the client is first used.
 func (t *Transport) connect(hooks tap.Hooks) (c *connection, err error) {
 	if t.closed.Load() {
@@ -65,7 +75,8 @@ func (t *Transport) connect(hooks tap.Hooks) (c *connection, err error) {
 		RetryOptions:  azservicebus.RetryOptions{MaxRetries: -1},
 		// Despite its name, this hook takes any socket.
 		NewWebSocketConn: func(ctx context.Context, _ azservicebus.NewWebSocketConnArgs) (net.Conn, error) {
-			return c.open(ctx, t.dial, hooks)
+			socket, err := c.open(ctx, t.dial, hooks)
+			return socket, final(err)
 		},
 	}
 	if t.credential == nil {
