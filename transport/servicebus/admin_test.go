@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
@@ -13,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/testenv"
 	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/servicebus"
 	sbtest "github.com/settle/settle/transport/servicebus/servicebustest"
@@ -234,4 +236,27 @@ func TestALayoutThatCouldSendRetriesToASiblingIsRefused(t *testing.T) {
 	if err == nil || !strings.Contains(err.Error(), "as the group") {
 		t.Errorf("a subscription's path as a queue gave %v", err)
 	}
+}
+
+func TestATokenRefreshOnADeadConnectionEnds(t *testing.T) {
+	t.Parallel()
+	n, now := startQueue(t, sbtest.Queue{}), time.Now()
+	ended := make(chan struct{})
+	// A refresh that spins keeps the bubble's clock from moving, so only real time can tell.
+	go func() {
+		select {
+		case <-ended:
+		case <-time.After(testenv.Patience):
+			panic("the SDK is still refreshing the token of a dead connection")
+		}
+	}()
+	defer close(ended)
+	synctest.Test(t, func(t *testing.T) {
+		time.Sleep(time.Until(now)) // or the server would find every token expired
+		client := connect(t, servicebus.Config{URL: n.ConnectionString()})
+		check(t, client.Publish(t.Context(), orders().Name, handler.Outgoing{ID: "before"}))
+		n.CutConnections()
+		time.Sleep(3 * time.Hour)
+		check(t, client.Publish(t.Context(), orders().Name, handler.Outgoing{ID: "after"}))
+	})
 }
