@@ -33,7 +33,7 @@ type Failures map[int]error
 
 func (f Failures) Error() string { return fmt.Sprintf("%d messages of the batch failed", len(f)) }
 
-// ErrSkipped, as an entry in [Failures], says that a message was not tried. It
+// ErrSkipped is the entry in [Failures] for a message that was not tried. It
 // runs again without spending an attempt.
 var ErrSkipped = errors.New("skipped because another message of the batch failed")
 

@@ -48,7 +48,7 @@ func JSON[T any](fn func(context.Context, T) error) Handler {
 func decodeJSON[T any](_ context.Context, m *Message) (v T, err error) {
 	body := bytes.TrimPrefix(m.Body, []byte("\ufeff"))
 	if content := bytes.TrimSpace(body); len(content) == 0 || string(content) == "null" {
-		return noValue[T]()
+		return v, noValue[T]()
 	}
 	err = json.Unmarshal(body, &v)
 	return v, err
@@ -56,7 +56,7 @@ func decodeJSON[T any](_ context.Context, m *Message) (v T, err error) {
 
 func (decode Decoder[T]) value(ctx context.Context, m *Message) (T, error) {
 	if m.Body == nil {
-		return noValue[T]()
+		return *new(T), noValue[T]()
 	}
 	v, err := decode(ctx, m)
 	if err != nil && blamesBody(err) {
@@ -65,11 +65,12 @@ func (decode Decoder[T]) value(ctx context.Context, m *Message) (T, error) {
 	return v, err
 }
 
-func noValue[T any]() (zero T, err error) {
+// noValue returns nil if a zero T can stand for a message with no value.
+func noValue[T any]() error {
 	if t := reflect.TypeFor[T](); t.Kind() != reflect.Pointer {
-		err = Permanent(ReasonMissingValue, fmt.Errorf("the message has no value; take a *%v to accept that", t))
+		return Permanent(ReasonMissingValue, fmt.Errorf("the message has no value; take a *%v to accept that", t))
 	}
-	return zero, err
+	return nil
 }
 
 func blamesBody(err error) bool {
@@ -81,7 +82,7 @@ func blamesBody(err error) bool {
 // although that is a net.Error too.
 func fromNetwork(err error) bool {
 	cause, ok := errors.AsType[net.Error](err)
-	switch cause := cause.(type) { //nolint:errorlint // it is unwrapped already
+	switch cause := cause.(type) {
 	case *net.ParseError, *net.AddrError:
 		return false
 	case *url.Error:

@@ -7,7 +7,10 @@
 // picks a handler by message type.
 package handler
 
-import "context"
+import (
+	"context"
+	"slices"
+)
 
 // A Handler processes one message. It is called from many goroutines at once,
 // and should return soon after its context ends.
@@ -26,8 +29,8 @@ type Middleware func(next Handler) Handler
 
 // Chain wraps h so that the first middleware is the outermost.
 func Chain(h Handler, middleware ...Middleware) Handler {
-	for i := len(middleware) - 1; i >= 0; i-- {
-		h = middleware[i](h)
+	for _, wrap := range slices.Backward(middleware) {
+		h = wrap(h)
 	}
 	return h
 }

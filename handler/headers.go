@@ -24,9 +24,9 @@ type Headers []Header
 
 // Get returns the last value of key.
 func (h Headers) Get(key string) (any, bool) {
-	for i := len(h) - 1; i >= 0; i-- {
-		if h[i].Key == key {
-			return h[i].Value, true
+	for _, e := range slices.Backward(h) {
+		if e.Key == key {
+			return e.Value, true
 		}
 	}
 	return nil, false

@@ -43,8 +43,8 @@ func (r Rules) Judge(ctx context.Context, m *handler.Message, mark *transport.Ma
 	if ctx.Err() != nil {
 		return &Verdict{Decision: Interrupted, Err: context.Cause(ctx)}
 	}
-	switch err { //nolint:errorlint // wrapped, these are a handler's own errors and not the store's answer
-	case idempotency.ErrDuplicate:
+	switch err {
+	case idempotency.ErrDuplicate: //nolint:errorlint // wrapped, these are a handler's own errors and not the store's answer
 		return &Verdict{Decision: Duplicate, Err: err}
 	case idempotency.ErrBusy:
 		return &Verdict{Decision: Busy, Err: err}

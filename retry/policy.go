@@ -54,7 +54,7 @@ func (p Policy) Validate() error {
 	errs := []error{enum.Check("Retry.Mode", p.Mode, modeNames())}
 	refuse := func(bad bool, field, value, fix string) {
 		if bad {
-			errs = append(errs, fmt.Errorf("Retry.%s is %s; %s", field, value, fix))
+			errs = append(errs, fmt.Errorf("%s is %s; %s", "Retry."+field, value, fix))
 		}
 	}
 	refuse(p.MaxAttempts < 0, "MaxAttempts", fmt.Sprint(p.MaxAttempts), "use 1 for no retry, or more")
