@@ -65,11 +65,14 @@ func TestCheckerCatchesBrokenBuilds(t *testing.T) {
 		}
 	})
 	for d, want := range map[defect]breach{
-		dropsRetries: lost, forgetsIDs: doubled, ignoresKeys: outOfOrder, ignoresDueTimes: early,
+		dropsRetries: lost, forgetsIDs: doubled, reorders: outOfOrder, ignoresDueTimes: early,
 		forgetsAttempts: overrun, inventsAttempts: unearned, blamesInnocents: innocent,
 	} {
 		t.Run(string(d), func(t *testing.T) {
 			s := scenario{workers: 1, defect: d, workload: small}
+			if want == early {
+				s.Backoff = time.Hour // so that no busy machine makes a retry late enough
+			}
 			// Messages on their way look lost too, so only those that a dropped copy explains may be missing.
 			s.enough = func(v verdict) bool { return len(v[want]) > 0 && (want != lost || len(v[lost]) == s.retriedByCopy()) }
 			if v := play(t, s, serviceBus(t), database); !s.enough(v) {

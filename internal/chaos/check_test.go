@@ -109,7 +109,7 @@ func (v verdict) checkOrder(w workload, effects []int) {
 // measured from the first run of the attempt before it.
 func (v verdict) checkAttempts(w workload, h history) {
 	type step struct{ id, number, redrives int }
-	p, first, repeats := policy(), map[step]int64{}, map[step]int{}
+	p, first, repeats := w.policy(), map[step]int64{}, map[step]int{}
 	for _, r := range slices.SortedFunc(slices.Values(h.runs), func(a, b attempt) int { return cmp.Compare(a.at, b.at) }) {
 		this := step{r.id, r.number, r.redrives}
 		if repeats[this]++; repeats[this] == 1 {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/settle/settle/handler"
@@ -19,7 +21,7 @@ type defect string
 const (
 	dropsRetries    defect = "DropsRetries"
 	forgetsIDs      defect = "ForgetsIDs"
-	ignoresKeys     defect = "IgnoresKeys"
+	reorders        defect = "Reorders"
 	ignoresDueTimes defect = "IgnoresDueTimes"
 	forgetsAttempts defect = "ForgetsAttempts"
 	inventsAttempts defect = "InventsAttempts"
@@ -28,8 +30,6 @@ const (
 
 func (d defect) deliver(delivery *transport.Delivery) {
 	switch unlucky := strings.HasSuffix(delivery.Message.ID, "13"); {
-	case d == ignoresKeys:
-		delivery.Message.Key = ""
 	case d == inventsAttempts && unlucky && delivery.Mark == nil:
 		delivery.Mark = &transport.Mark{Attempts: 1}
 	case d == blamesInnocents && unlucky:
@@ -75,7 +75,7 @@ type defectiveReceiver struct {
 }
 
 func (r defectiveReceiver) Receive(ctx context.Context, sink transport.Sink) error {
-	return r.Receiver.Receive(ctx, defectiveSink{sink, r.defect})
+	return r.Receiver.Receive(ctx, &defectiveSink{Sink: sink, defect: r.defect})
 }
 
 func (r defectiveReceiver) Settle(ctx context.Context, settlements []transport.Settlement) {
@@ -89,14 +89,27 @@ func (r defectiveReceiver) Settle(ctx context.Context, settlements []transport.S
 
 type defectiveSink struct {
 	transport.Sink
-	defect defect
+	defect    defect
+	overtaken atomic.Bool
 }
 
-func (s defectiveSink) Deliver(deliveries ...*transport.Delivery) {
+func (s *defectiveSink) Deliver(deliveries ...*transport.Delivery) {
 	for _, d := range deliveries {
-		s.defect.deliver(d)
+		if s.defect.deliver(d); s.defect != reorders || !s.passesOver(d) {
+			s.Sink.Deliver(d)
+		}
 	}
-	s.Sink.Deliver(deliveries...)
+}
+
+// passesOver leaves the first few messages to come back when their locks run out, until
+// the next ones with their keys have been delivered.
+func (s *defectiveSink) passesOver(d *transport.Delivery) bool {
+	const few = 4
+	id, _ := strconv.Atoi(d.Message.ID)
+	if id >= wave+few {
+		s.overtaken.Store(true)
+	}
+	return id < few && !s.overtaken.Load()
 }
 
 type forgetfulStore struct{ idempotency.Store }

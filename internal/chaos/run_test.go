@@ -112,7 +112,7 @@ func (r *run) prepare(workers int) {
 	r.must(err)
 	t.Cleanup(func() { _ = r.client.Close() })
 	for i := range sources {
-		plan := worker.Consumer{Source: r.source(i).Name, Retry: policy()}.Plan(worker.Config{Logger: slog.New(slog.DiscardHandler)})
+		plan := worker.Consumer{Source: r.source(i).Name, Retry: r.policy()}.Plan(worker.Config{Logger: slog.New(slog.DiscardHandler)})
 		r.must(provision(ctx, r.client, r.source(i), plan))
 	}
 	for range workers {

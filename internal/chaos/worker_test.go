@@ -90,7 +90,7 @@ func runWorker(ctx context.Context, b brief) error {
 
 	w := worker.New(defective{client, b.Defect}, worker.Config{Store: b.Defect.store(store), Logger: logger, Grace: 10 * time.Second})
 	for i := range sources {
-		c := worker.Consumer{Source: b.source(i).Name, Retry: policy(), Idempotency: idempotency.Transaction}
+		c := worker.Consumer{Source: b.source(i).Name, Retry: b.policy(), Idempotency: idempotency.Transaction}
 		if b.Queued {
 			c.Idempotency = idempotency.Queued
 		}

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"strconv"
@@ -37,10 +38,6 @@ func (k kind) fails(attempt int) bool {
 	return k == doomed || k == flaky && attempt == 1 || k == flakier && attempt <= 2
 }
 
-func policy() retry.Policy {
-	return retry.Policy{MaxAttempts: 3, Initial: 100 * time.Millisecond, Multiplier: 3}
-}
-
 // The two sources of a run. The first keeps keys in order across workers and retries in
 // place. The second has no keys, competing consumers, and retries through the broker.
 const (
@@ -61,6 +58,12 @@ type workload struct {
 	Troubled int
 	// Work is how long a handler takes.
 	Work time.Duration
+	// Backoff is the wait after a first failure. Zero means 100 ms.
+	Backoff time.Duration
+}
+
+func (w workload) policy() retry.Policy {
+	return retry.Policy{MaxAttempts: 3, Initial: cmp.Or(w.Backoff, 100*time.Millisecond), Multiplier: 3}
 }
 
 func (w workload) draw(id, purpose, n int) int {
