@@ -64,8 +64,14 @@ func clientFor(t trial) client {
 		"kafka/watermill": watermillKafka, "rabbitmq/watermill": watermillRabbitMQ,
 		"kafka/gocloud": gocloudKafka, "rabbitmq/gocloud": gocloudRabbitMQ, "servicebus/gocloud": gocloudServiceBus,
 		"kafka/raw": rawKafka, "rabbitmq/raw": rawRabbitMQ, "servicebus/raw": rawServiceBus,
-		"/settle": settleStore, "/raw": rawStore,
+		"kafka/sleepers": sleepers,
+		"/settle":        settleStore, "/raw": rawStore,
 	}[t.Broker+"/"+t.Client]
+}
+
+// sleepers runs the handler with no broker, which shows what the machine's timers allow.
+func sleepers(ctx context.Context, t trial, m *meter) error {
+	return repeat(ctx, t.InFlight, func(context.Context) error { return m.handle(nil) })
 }
 
 // drainLimit is how long a client gets to stop. A handler may be asleep for longer.

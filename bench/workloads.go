@@ -56,8 +56,8 @@ func workloads() []workload { return slices.Concat(targets(), wide()) }
 func targets() []workload {
 	all := []workload{
 		{"kafka/noop", "no-op handler, 8 partitions, 10,000 keys", kafkaTrial(2_000_000), plain("settle", "watermill", "gocloud", "raw")},
-		{"kafka/slow-256", "5 ms handler, 256 in flight, in key order; the ceiling is 51,200", kafkaTrial(200_000).sleeping(slow, 256), plain("settle", "watermill", "gocloud")},
-		{"kafka/slow-1024", "5 ms handler, 1,024 in flight, in key order; the ceiling is 204,800", kafkaTrial(600_000).sleeping(slow, 1024), plain("settle", "watermill", "gocloud")},
+		{"kafka/slow-256", "5 ms handler, 256 in flight, in key order; the ceiling is 51,200", kafkaTrial(250_000).sleeping(slow, 256).with(func(t *trial) { t.Span = 3 * time.Second }), plain("settle", "watermill", "gocloud", "sleepers")},
+		{"kafka/slow-1024", "5 ms handler, 1,024 in flight, in key order; the ceiling is 204,800", kafkaTrial(600_000).sleeping(slow, 1024), plain("settle", "watermill", "gocloud", "sleepers")},
 		{"rabbitmq/noop", "no-op handler, quorum queue", rabbitTrial(80_000), plain("settle", "watermill", "gocloud", "raw")},
 		{"rabbitmq/slow-512", "5 ms handler, 512 in flight; the ceiling is 102,400", rabbitTrial(70_000).sleeping(slow, 512), plain("settle", "watermill", "gocloud", "raw")},
 		{"servicebus/slow-256", "test server, 10 ms round trip, 5 ms handler, 256 in flight", serviceBusTrial(80_000).sleeping(slow, 256), []contender{
@@ -140,7 +140,7 @@ func wide() (all []workload) {
 	add("1-partition", "one partition", kafka, func(t *trial) { t.Shape.Partitions = 1 }, three...)
 	add("200-partitions", "200 partitions", kafka, func(t *trial) { t.Shape.Partitions = 200 }, three...)
 	add("json", "the handler decodes JSON", kafka, func(t *trial) { t.Decode = true }, three...)
-	add("sessions", "2,000 sessions, 5 ms handler, 256 in flight", serviceBus.sleeping(slow, 256), func(t *trial) { t.Shape.Keys = 2000 }, "settle")
+	add("sessions", "2,000 sessions, 5 ms handler, 256 in flight", serviceBus.sleeping(slow, 256), func(t *trial) { t.Shape.Keys, t.Warm = 2000, 2*time.Second }, "settle")
 	for _, base := range []trial{kafkaTrial(250_000), rabbitTrial(150_000)} {
 		add("outliers", "handlers of 0 to 10 ms, and one in 10,000 of 10 s; 256 in flight", base.sleeping(slow, 256), func(t *trial) { t.Uneven, t.Span = true, 3*time.Second }, "settle", "watermill", "gocloud")
 	}

@@ -114,6 +114,9 @@ type Traits struct {
 	AtMostOnce bool
 	// Settlers is how many Settle calls of one sort are worth overlapping. Zero means 1.
 	Settlers int
+	// Waiters is how many messages can wait in place before that slows the broker, and
+	// so is worth a retry copy. Zero means half the window.
+	Waiters int
 }
 
 // A Sink is the worker, as a receiver sees it. It is safe for concurrent use.

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -142,7 +143,7 @@ func (s *scheduler) backOff(it *item, v *middleware.Verdict) {
 	}
 
 	delay := v.Delay
-	byCopy := s.canCopy(it) && (s.Retry.Mode == retry.Broker || it.key == "" && (delay > longestShortWait || s.crowded()))
+	byCopy := s.canCopy(it) && (s.Retry.Mode == retry.Broker || it.key == "" && (delay > longestShortWait || s.crowded(it.tenure.link)))
 	if !byCopy && v.Decision == middleware.Outage {
 		// The breaker spares the dependency, and a long wait here would hold up the
 		// window and the key well past the end of the outage.
@@ -158,9 +159,9 @@ func (s *scheduler) backOff(it *item, v *middleware.Verdict) {
 
 func (s *scheduler) canCopy(it *item) bool { return s.plan.BrokerRetry && it.tenure.link.traits.Retry }
 
-// crowded reports whether messages that wait in place are about to shut others out.
-func (s *scheduler) crowded() bool {
-	return s.lingering.messages >= s.Window/2 || s.lingering.bytes >= s.WindowBytes/2
+// crowded reports whether messages that wait in place are about to slow the others.
+func (s *scheduler) crowded(l *link) bool {
+	return s.lingering.messages >= min(s.Window/2, cmp.Or(l.traits.Waiters, s.Window)) || s.lingering.bytes >= s.WindowBytes/2
 }
 
 func (s *scheduler) retryByCopy(it *item) {

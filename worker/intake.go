@@ -90,7 +90,7 @@ func (s *scheduler) admit(it *item, t *tenure, now time.Time) {
 
 	if !it.aside {
 		s.joinKey(it)
-	} else if left := it.due.Sub(now); left > transport.Tiers()[0].Delay && s.canCopy(it) && (left > longestShortWait || s.crowded()) {
+	} else if left := it.due.Sub(now); left > transport.Tiers()[0].Delay && s.canCopy(it) && (left > longestShortWait || s.crowded(t.link)) {
 		s.retryByCopy(it)
 	} else {
 		s.linger(it, true)

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/retry"
+	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/memory"
 	"github.com/settle/settle/worker"
 )
@@ -80,6 +81,31 @@ func TestShortWaitsDoNotFillTheWindow(t *testing.T) {
 		})
 		pass(time.Second)
 		want(r, "done", r.succeeded(), "good")
+	})
+}
+
+// A fussyBroker is slowed by more than two messages that wait in place.
+type fussyBroker struct{ transport.Transport }
+
+type fussyReceiver struct{ transport.Receiver }
+
+func (b fussyBroker) Open(ctx context.Context, source transport.Source, plan transport.Plan) (transport.Receiver, error) {
+	receiver, err := b.Transport.Open(ctx, source, plan)
+	return fussyReceiver{receiver}, err
+}
+
+func (fussyReceiver) Traits() transport.Traits { return transport.Traits{Retry: true, Waiters: 2} }
+
+func TestShortWaitsKeepToWhatTheBrokerBears(t *testing.T) {
+	inRig(t, func(r *rig) {
+		r.send(numbered("m%d", 50)...)
+		w := worker.New(fussyBroker{r.broker}, r.config)
+		w.Handle(worker.Consumer{Source: source}, handler.Func(fail))
+		p := r.run(w)
+		pass(100 * time.Millisecond)
+		if s := p.Status()[0]; s.Held != 2 {
+			r.Errorf("status is %+v, want 2 held", s)
+		}
 	})
 }
 

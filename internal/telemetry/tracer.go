@@ -27,10 +27,9 @@ type Tracer struct {
 	processOptions []trace.SpanStartOption
 
 	// Until a global provider is installed, its spans do nothing but allocate. One
-	// that is seen to be such is left alone until dormant, as time since made.
+	// that is seen to be such is left alone for a moment.
 	global  bool
-	made    time.Time
-	dormant atomic.Int64
+	dormant atomic.Bool
 }
 
 const dormancy = 50 * time.Millisecond
@@ -48,7 +47,6 @@ func NewTracer(provider trace.TracerProvider, propagator propagation.TextMapProp
 	return &Tracer{
 		destination: d,
 		global:      global,
-		made:        time.Now(),
 		tracer:      provider.Tracer(Scope, trace.WithSchemaURL(semconv.SchemaURL)),
 		propagator:  propagator,
 		processName: "process " + d.Name,
@@ -68,22 +66,19 @@ func (t *Tracer) Process(ctx context.Context, m *handler.Message) (_ context.Con
 			ctx, producer = extracted, trace.SpanContextFromContext(extracted)
 		}
 	}
-	if until := t.dormant.Load(); until > 0 {
-		if int64(time.Since(t.made)) < until {
-			if producer.IsValid() {
-				return ctx, trace.SpanFromContext(ctx), true
-			}
-			return ctx, trace.SpanFromContext(context.Background()), false
+	if t.dormant.Load() {
+		if producer.IsValid() {
+			return ctx, trace.SpanFromContext(ctx), true
 		}
-		t.dormant.Store(0)
+		return ctx, trace.SpanFromContext(context.Background()), false
 	}
 
 	ctx, span := t.tracer.Start(ctx, t.processName, t.processOptions...)
 	if span.IsRecording() {
 		span.SetAttributes(t.destination.message(m)...)
 		span.AddLink(trace.Link{SpanContext: producer})
-	} else if t.global && span.SpanContext().Equal(producer) {
-		t.dormant.Store(int64(time.Since(t.made) + dormancy))
+	} else if t.global && span.SpanContext().Equal(producer) && !t.dormant.Swap(true) {
+		time.AfterFunc(dormancy, func() { t.dormant.Store(false) })
 	}
 	return ctx, span, producer.IsValid()
 }

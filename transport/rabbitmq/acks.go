@@ -12,6 +12,11 @@ const (
 	ackDelay = time.Millisecond
 	// maxAckBatch completions are sent without waiting.
 	maxAckBatch = 64
+	// stragglerDelay is how long the prefix may stand still before those past it go singly.
+	stragglerDelay = 4 * time.Millisecond
+	// maxWaiters bounds the unkeyed messages that wait in place. To find the tag of a single
+	// ack, the broker walks past every older delivery that is still held.
+	maxWaiters = 32
 )
 
 // A slot is a delivery that the broker counts as unacknowledged.
@@ -33,17 +38,21 @@ type acks struct {
 	sending sync.Mutex // taken before mu
 	scratch []uint64
 
-	mu       sync.Mutex
-	held     []*slot // in tag order
-	lastTag  uint64
-	fresh    int // completions since the last flush
-	batch    int
-	finished int // completions in all
-	frames   int // sent in all
-	paused   bool
-	deferred []func() // withdrawals that wait for resume
-	timer    *time.Timer
-	armed    bool
+	mu      sync.Mutex
+	held    []*slot // in tag order
+	lastTag uint64
+	fresh   int // completions since the last flush
+	batch   int
+	// unsent counts finished slots, of which up to slack may wait for the prefix. That
+	// last moved, or was first waited for, at movedAt.
+	unsent, slack int
+	movedAt       time.Time
+	finished      int // completions in all
+	frames        int // sent in all
+	paused        bool
+	deferred      []func() // withdrawals that wait for resume
+	timer         *time.Timer
+	armed         bool
 }
 
 func (a *acks) hold(s *slot) {
@@ -52,13 +61,14 @@ func (a *acks) hold(s *slot) {
 	a.held, a.lastTag = append(a.held, s), s.tag
 }
 
-// complete has the slots acknowledged within ackDelay.
+// complete has the slots acknowledged within a few milliseconds.
 func (a *acks) complete(slots ...*slot) {
 	a.mu.Lock()
 	for _, s := range slots {
 		s.done = true
 	}
 	a.fresh += len(slots)
+	a.unsent += len(slots)
 	a.finished += len(slots)
 	full := a.fresh >= a.batch
 	if !full {
@@ -74,15 +84,15 @@ func (a *acks) arm() {
 	switch {
 	case a.armed:
 	case a.timer == nil:
-		a.timer = time.AfterFunc(ackDelay, func() { a.flush(true) })
+		a.timer = time.AfterFunc(ackDelay, func() { a.flush(false) })
 	default:
 		a.timer.Reset(ackDelay)
 	}
 	a.armed = true
 }
 
-// flush sends the finished prefix. It sends stragglers too if all is set or there
-// is no such prefix, and otherwise gives the prefix a moment to reach them.
+// flush sends the finished prefix. It sends stragglers too if all is set or they hold
+// much credit, and otherwise gives the prefix a moment to reach them.
 func (a *acks) flush(all bool) {
 	a.sending.Lock()
 	defer a.sending.Unlock()
@@ -94,6 +104,10 @@ func (a *acks) flush(all bool) {
 func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if a.armed {
+		a.timer.Stop()
+		a.armed = false
+	}
 	if a.paused {
 		return 0, nil
 	}
@@ -107,10 +121,15 @@ func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
 		a.held = a.held[n:]
 		a.frames++
 	}
-	if !all && n > 0 {
-		if len(a.held) > 0 {
-			a.arm()
-		}
+	if a.unsent -= n; a.unsent == 0 {
+		a.movedAt = time.Time{}
+		return prefix, nil
+	}
+	if n > 0 || a.movedAt.IsZero() {
+		a.movedAt = time.Now()
+	}
+	if !all && a.unsent < a.slack && time.Since(a.movedAt) < stragglerDelay {
+		a.arm()
 		return prefix, nil
 	}
 	a.scratch = a.scratch[:0]
@@ -121,10 +140,7 @@ func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
 		return s.done
 	})
 	a.frames += len(a.scratch)
-	if a.armed {
-		a.timer.Stop()
-		a.armed = false
-	}
+	a.unsent = 0
 	return prefix, a.scratch
 }
 
@@ -153,7 +169,7 @@ func (a *acks) abandon() int {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	n := len(a.held)
-	a.held = nil
+	a.held, a.unsent = nil, 0
 	return n
 }
 
@@ -191,7 +207,7 @@ func (a *acks) resume() {
 func (a *acks) setPrefetch(prefetch int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.batch = min(prefetch/4, maxAckBatch)
+	a.batch, a.slack = min(prefetch/4, maxAckBatch), prefetch/4
 }
 
 // A tally is the state of acks at one moment.

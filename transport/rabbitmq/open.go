@@ -61,7 +61,7 @@ func (r *receiver) start(ctx context.Context) error {
 	r.wary = known.undecodable && limited
 	r.history.update(func(h *facts) { h.undecodable = false })
 	// Several batches of copies may wait for their confirms at once.
-	r.traits = transport.Traits{Retry: r.plan.BrokerRetry && s.noRetry == nil, Marks: s.noMarks == nil, Settlers: 4}
+	r.traits = transport.Traits{Waiters: maxWaiters, Retry: r.plan.BrokerRetry && s.noRetry == nil, Marks: s.noMarks == nil, Settlers: 4}
 	if r.traits.Marks {
 		r.marks = newMarks(r.topology.MarkStream, r.transport, r.publish)
 	}

@@ -129,7 +129,7 @@ func TestAcksCoverExactlyWhatIsComplete(t *testing.T) {
 			if a.paused {
 				a.resume()
 			}
-			time.Sleep(ackDelay)
+			time.Sleep(ackDelay + stragglerDelay)
 			synctest.Wait()
 			if len(problems) > 0 || len(outstanding) != len(open) {
 				t.Fatalf("wrongly acknowledged %v; outstanding %v with %d unfinished", problems, outstanding, len(open))

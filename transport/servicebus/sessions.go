@@ -14,9 +14,9 @@ import (
 	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
-// maxAcceptors bounds the connections of a session inlet. The SDK takes ten round
-// trips to authorise each session, one session at a time on a connection.
-const maxAcceptors = 8
+// acceptors bounds the connections of a session inlet with the given slots. The SDK takes
+// ten round trips to authorise each session, one session at a time on a connection.
+func acceptors(slots int) int { return min(slots, max(slots/8, 8), 32) }
 
 // A sessionInlet accepts sessions while it has slots for them.
 type sessionInlet struct {
@@ -39,16 +39,16 @@ type sessionInlet struct {
 func newSessionInlet(r *receiver, e entity, conn *connection) *sessionInlet {
 	slots := cmp.Or(r.MaxSessions, 2*r.plan.Concurrency)
 	in := &sessionInlet{r: r, entity: e, first: conn, slots: make(chan struct{}, slots)}
-	in.doubts.Store(int64(slots) + maxAcceptors)
+	in.doubts.Store(int64(slots + acceptors(slots)))
 	return in
 }
 
 func (in *sessionInlet) run(intake context.Context, sink transport.Sink) {
-	in.delivering.Go(func() { in.accept(intake, sink, in.first, min(cap(in.slots), maxAcceptors)-1) })
+	in.delivering.Go(func() { in.accept(intake, sink, in.first, acceptors(cap(in.slots))-1) })
 	in.delivering.Wait()
 }
 
-// accept starts the next of the spare acceptors once it has had a session, so an idle consumer has one connection.
+// accept starts half of its spare acceptors with each session that it gets, so an idle consumer has one connection.
 func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn *connection, spare int) {
 	for {
 		select {
@@ -79,12 +79,12 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 		in.delivering.Add(1)
 		in.r.sessions.Go(func() { s.serve(intake, sink) })
 		if spare > 0 {
+			others := (spare - 1) / 2
 			if next, err := in.r.t.connect(tap.Hooks{}); err == nil {
 				in.r.adopt(next, in.entity)
-				others := spare - 1
 				in.delivering.Go(func() { in.accept(intake, sink, next, others) })
 			}
-			spare = 0
+			spare -= others + 1
 		}
 	}
 }
