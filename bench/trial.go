@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/pprof"
+	"sync/atomic"
 	"time"
 )
 
@@ -71,7 +72,13 @@ func clientFor(t trial) client {
 
 // sleepers runs the handler with no broker, which shows what the machine's timers allow.
 func sleepers(ctx context.Context, t trial, m *meter) error {
-	return repeat(ctx, t.InFlight, func(context.Context) error { return m.handle(nil) })
+	var calls atomic.Int64
+	return repeat(ctx, t.InFlight, func(context.Context) error {
+		if n := calls.Add(1); n <= int64(t.InFlight) { // out of step, as a consumer's handlers are
+			time.Sleep(t.Work * time.Duration(n) / time.Duration(t.InFlight))
+		}
+		return m.handle(nil)
+	})
 }
 
 // drainLimit is how long a client gets to stop. A handler may be asleep for longer.
