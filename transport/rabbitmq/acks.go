@@ -14,6 +14,8 @@ const (
 	maxAckBatch = 64
 	// stragglerDelay is how long the prefix may stand still before those past it go singly.
 	stragglerDelay = 4 * time.Millisecond
+	// maxStragglerDelay is the longest that they wait for a prefix that creeps.
+	maxStragglerDelay = 50 * time.Millisecond
 	// maxWaiters bounds the unkeyed messages that wait in place. To find the tag of a single
 	// ack, the broker walks past every older delivery that is still held.
 	maxWaiters = 32
@@ -47,12 +49,14 @@ type acks struct {
 	// last moved, or was first waited for, at movedAt.
 	unsent, slack int
 	movedAt       time.Time
-	finished      int // completions in all
-	frames        int // sent in all
-	paused        bool
-	deferred      []func() // withdrawals that wait for resume
-	timer         *time.Timer
-	armed         bool
+	// behindSince is when finished slots were first left unsent, or zero if none is.
+	behindSince time.Time
+	finished    int // completions in all
+	frames      int // sent in all
+	paused      bool
+	deferred    []func() // withdrawals that wait for resume
+	timer       *time.Timer
+	armed       bool
 }
 
 func (a *acks) hold(s *slot) {
@@ -61,7 +65,7 @@ func (a *acks) hold(s *slot) {
 	a.held, a.lastTag = append(a.held, s), s.tag
 }
 
-// complete has the slots acknowledged within a few milliseconds.
+// complete has the slots acknowledged soon, and within about maxStragglerDelay.
 func (a *acks) complete(slots ...*slot) {
 	a.mu.Lock()
 	for _, s := range slots {
@@ -122,13 +126,16 @@ func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
 		a.frames++
 	}
 	if a.unsent -= n; a.unsent == 0 {
-		a.movedAt = time.Time{}
+		a.movedAt, a.behindSince = time.Time{}, time.Time{}
 		return prefix, nil
 	}
 	if n > 0 || a.movedAt.IsZero() {
 		a.movedAt = time.Now()
 	}
-	if !all && a.unsent < a.slack && time.Since(a.movedAt) < stragglerDelay {
+	if a.behindSince.IsZero() {
+		a.behindSince = time.Now()
+	}
+	if !all && a.unsent < a.slack && time.Since(a.movedAt) < stragglerDelay && time.Since(a.behindSince) < maxStragglerDelay {
 		a.arm()
 		return prefix, nil
 	}
@@ -140,7 +147,7 @@ func (a *acks) collect(all bool) (prefix uint64, stragglers []uint64) {
 		return s.done
 	})
 	a.frames += len(a.scratch)
-	a.unsent = 0
+	a.unsent, a.behindSince = 0, time.Time{}
 	return prefix, a.scratch
 }
 

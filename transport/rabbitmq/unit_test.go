@@ -172,6 +172,28 @@ func TestAcksInOrderShareAFrame(t *testing.T) {
 	})
 }
 
+func TestStragglerDoesNotWaitLongForAPrefixThatCreeps(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a := &acks{send: func(uint64, []uint64) {}}
+		a.setPrefetch(512)
+		slots := make([]slot, 100)
+		for i := range slots {
+			slots[i].tag = uint64(i + 1)
+			a.hold(&slots[i])
+		}
+		a.complete(&slots[99])
+		const steps = 30
+		for i := range steps {
+			a.complete(&slots[i])
+			time.Sleep(stragglerDelay / 2)
+			synctest.Wait()
+			if held := a.tally(0).held; i == 0 && held != 99 || i == steps-1 && held != 99-steps {
+				t.Errorf("after step %d, %d are held", i, held)
+			}
+		}
+	})
+}
+
 func TestPrefetchFollowsTheLoad(t *testing.T) {
 	for name, c := range map[string]struct {
 		load
