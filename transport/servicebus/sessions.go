@@ -48,7 +48,7 @@ func (in *sessionInlet) run(intake context.Context, sink transport.Sink) {
 	in.delivering.Wait()
 }
 
-// accept starts half of its spare acceptors with each session that it gets, so an idle consumer has one connection.
+// accept starts half of its spare acceptors with each session that it gets, so a consumer that has had none has one connection.
 func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn *connection, spare int) {
 	for {
 		select {
@@ -82,9 +82,9 @@ func (in *sessionInlet) accept(intake context.Context, sink transport.Sink, conn
 			others := (spare - 1) / 2
 			if next, err := in.r.t.connect(tap.Hooks{}); err == nil {
 				in.r.adopt(next, in.entity)
+				spare -= others + 1
 				in.delivering.Go(func() { in.accept(intake, sink, next, others) })
 			}
-			spare -= others + 1
 		}
 	}
 }
