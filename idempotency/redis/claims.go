@@ -30,8 +30,8 @@ const (
 )
 
 const (
-	// With two lanes, one group is prepared while the server runs the other.
-	lanes = 2
+	// With several lanes of small groups, some are prepared while the server runs others.
+	lanes, groupSize = 4, 64
 	// maxKeys bounds how long one run of the script keeps the server.
 	maxKeys = 256
 )
@@ -69,7 +69,7 @@ func newClaims(client goredis.UniversalClient, config Config) *claims {
 	c.spare.New = func() any { return &call{result: make(chan error, 1)} }
 	_, single := client.(*goredis.Client)
 	c.sharded.Store(!single)
-	c.waiting = inbox.NewCoalescer(lanes, maxKeys, c.flush)
+	c.waiting = inbox.NewCoalescer(lanes, groupSize, c.flush)
 	return c
 }
 
