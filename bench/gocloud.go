@@ -33,8 +33,8 @@ func gocloudRabbitMQ(ctx context.Context, t trial, m *meter) error {
 	return receiveAll(ctx, m, t.InFlight, rabbitpubsub.OpenSubscription(conn, t.Sources[0], &rabbitpubsub.SubscriptionOptions{PrefetchCount: new(8192)}))
 }
 
-// gocloudServiceBus can spread its handlers over several receivers, since each takes 50
-// messages at a time and completes 100.
+// gocloudServiceBus can spread its handlers over several receivers, since each takes only 50
+// messages in a round trip.
 func gocloudServiceBus(ctx context.Context, t trial, m *meter) error {
 	client, err := azservicebus.NewClientFromConnectionString(t.URL, nil)
 	if err != nil {

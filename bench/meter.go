@@ -19,6 +19,8 @@ import (
 // A sample is what one run measured.
 type sample struct {
 	PerSecond float64 `json:"per_second"`
+	// Handled counts the messages up to the end of timing. A report leaves it out.
+	Handled int64 `json:"handled,omitzero"`
 	// CPU is the process's user and system time for each message, in microseconds.
 	CPU float64 `json:"cpu_us"`
 	// Memory is its peak resident size in MiB.
@@ -97,6 +99,14 @@ func (m *meter) handle(body []byte) error {
 	return nil
 }
 
+// countUnless counts n messages if err, which it returns, is nil.
+func (m *meter) countUnless(err error, n int) error {
+	if err == nil {
+		m.count(n)
+	}
+	return err
+}
+
 func (m *meter) count(n int) {
 	after := m.handled.Add(int64(n))
 	before := after - int64(n)
@@ -149,6 +159,7 @@ func (m *meter) measure(ctx context.Context) (s sample, err error) {
 	if ctx.Err() != nil {
 		return s, context.Cause(ctx)
 	}
+	s.Handled = to.handled
 	handled := float64(max(to.handled-from.handled, 1))
 	s.PerSecond = float64(to.handled-from.handled) / to.at.Sub(from.at).Seconds()
 	s.CPU = float64((to.cpu - from.cpu).Nanoseconds()) / 1e3 / handled

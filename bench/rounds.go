@@ -130,11 +130,11 @@ func (st *stage) clean(ctx context.Context) (err error) {
 func (st *stage) run(ctx context.Context, t trial) (s sample, err error) {
 	t.Group = uniqueName()
 	if t.Store != "" {
-		var drop func() error
+		var drop func(int64) error
 		if t.StoreURL, drop, err = newStore(ctx, t); err != nil {
 			return s, err
 		}
-		defer func() { err = errors.Join(err, drop()) }()
+		defer func() { err = errors.Join(err, drop(s.Handled)) }()
 	}
 	if st.broker != nil {
 		if t.Broker != onKafka {

@@ -82,14 +82,12 @@ func settleClient(ctx context.Context, t trial, m *meter) error {
 		case batches:
 			c.Batch.Size = batchSize
 			w.HandleBatch(c, handler.BatchFunc(func(ctx context.Context, batch []*handler.Message) error {
-				defer m.count(len(batch))
-				return writeBatch(ctx, batch)
+				return m.countUnless(writeBatch(ctx, batch), len(batch))
 			}))
 		default:
 			c.Idempotency = modeOf(t)
 			w.Handle(c, handler.Func(func(ctx context.Context, message *handler.Message) error {
-				defer m.count(1)
-				return writeOne(ctx, t, message.ID)
+				return m.countUnless(writeOne(ctx, t, message.ID), 1)
 			}))
 		}
 	}
@@ -107,6 +105,9 @@ func settlePublish(ctx context.Context, t trial, m *meter) error {
 		messages := make([]handler.Outgoing, len(chunk))
 		for i, message := range chunk {
 			messages[i] = handler.Outgoing{ID: message.id, Key: message.key, Body: message.body}
+			if t.Broker != onKafka { // as the raw producers do
+				messages[i].Headers = handler.Headers{{Key: "tenant", Value: "acme"}}
+			}
 		}
 		return w.Publish(ctx, t.Sources[0], messages...)
 	})

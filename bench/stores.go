@@ -24,10 +24,11 @@ const (
 	batchSize = 128
 )
 
-// newStore makes an empty PostgreSQL schema for the trial. Redis keys only get a prefix, and expire.
-func newStore(ctx context.Context, t trial) (address string, drop func() error, err error) {
+// newStore makes an empty PostgreSQL schema for the trial. Its drop fails unless what was counted
+// was committed. Redis keys only get a prefix, and expire.
+func newStore(ctx context.Context, t trial) (address string, drop func(counted int64) error, err error) {
 	if address, err = serverURL(t.Store); err != nil || t.Store == inRedis {
-		return address, func() error { return nil }, err
+		return address, func(int64) error { return nil }, err
 	}
 	u, err := url.Parse(address)
 	if err != nil {
@@ -41,10 +42,15 @@ func newStore(ctx context.Context, t trial) (address string, drop func() error, 
 		return "", nil, err
 	}
 	_, err = conn.Exec(ctx, "create schema "+t.Group+"; create table entries (id text, amount bigint); create table inbox (id text primary key)")
-	return u.String(), func() error {
+	return u.String(), func(counted int64) error {
 		ctx := context.WithoutCancel(ctx)
+		var rows int64
+		checkErr := conn.QueryRow(ctx, "select count(distinct id) from entries").Scan(&rows)
+		if checkErr == nil && rows < counted {
+			checkErr = fmt.Errorf("%d messages were counted, but only %d are committed", counted, rows)
+		}
 		_, err := conn.Exec(ctx, "drop schema "+t.Group+" cascade")
-		return errors.Join(err, conn.Close(ctx))
+		return errors.Join(checkErr, err, conn.Close(ctx))
 	}, err
 }
 
@@ -116,17 +122,16 @@ func settleStore(ctx context.Context, t trial, m *meter) (err error) {
 	write := handler.Func(func(ctx context.Context, message *handler.Message) error { return writeOne(ctx, t, message.ID) })
 	return repeat(ctx, t.InFlight, func(ctx context.Context) error {
 		if t.Mode != batches {
-			defer m.count(1)
 			id := rand.Text()
-			return inbox.Do(ctx, idempotency.Key{ID: id}, &handler.Message{ID: id}, write)
+			return m.countUnless(inbox.Do(ctx, idempotency.Key{ID: id}, &handler.Message{ID: id}, write), 1)
 		}
-		defer m.count(batchSize)
 		keys, batch, results := make([]idempotency.Key, batchSize), make([]*handler.Message, batchSize), make([]error, batchSize)
 		for i := range keys {
 			keys[i].ID = rand.Text()
 			batch[i] = &handler.Message{ID: keys[i].ID}
 		}
-		return errors.Join(inbox.DoBatch(ctx, keys, batch, handler.BatchFunc(writeBatch), results), errors.Join(results...))
+		err := inbox.DoBatch(ctx, keys, batch, handler.BatchFunc(writeBatch), results)
+		return m.countUnless(errors.Join(append(results, err)...), batchSize)
 	})
 }
 
@@ -169,7 +174,6 @@ func rawStore(ctx context.Context, t trial, m *meter) error {
 	}
 	defer closeStore()
 	return repeat(ctx, t.InFlight, func(ctx context.Context) error {
-		defer m.count(1)
-		return once(ctx, rand.Text())
+		return m.countUnless(once(ctx, rand.Text()), 1)
 	})
 }

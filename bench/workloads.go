@@ -64,13 +64,14 @@ func targets() []workload {
 			{name: "settle", client: "settle"},
 			{name: "gocloud", client: "gocloud"},
 			{"gocloud, 8 receivers", "gocloud", func(t *trial) { t.Receivers = 8 }},
+			{"gocloud, 16 receivers", "gocloud", func(t *trial) { t.Receivers = 16 }},
 			{name: "SDK batch loop", client: "raw"},
 		}},
 		{"effects/kafka-postgres", "Kafka to PostgreSQL, effects once", kafkaTrial(400_000).with(func(t *trial) { t.Store = inPostgres }), []contender{
 			{"settle, batches", "settle", func(t *trial) { t.Mode, t.InFlight = batches, 4 }},
 			{"settle, queued", "settle", func(t *trial) { t.Mode, t.InFlight = queued, 512 }},
 			{"settle, Tx", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
-			{"raw, a transaction each", "raw", inFlight(32)},
+			{"raw, a transaction each", "raw", inFlight(64)},
 		}},
 		{"store/postgres", "the inbox alone, against a hand-written transaction for each message", trial{Store: inPostgres}, []contender{
 			{"hand-written, 32", "raw", inFlight(32)},
@@ -128,7 +129,7 @@ func wide() (all []workload) {
 	add("100B", "100 B bodies", kafka, body(100, 1_000_000), three...)
 	add("16KiB", "16 KiB bodies", kafka, body(16<<10, 50_000), three...)
 	add("1MiB", "1 MiB bodies", kafka, body(1<<20, 800), three...)
-	add("16KiB", "16 KiB bodies", rabbit, body(16<<10, 15_000), three...)
+	add("16KiB", "16 KiB bodies", rabbit, body(16<<10, 15_000), "settle", "watermill", "gocloud", "raw")
 	add("1MiB", "1 MiB bodies", rabbit, body(1<<20, 400), three...)
 	add("1MiB", "1 MiB bodies", serviceBus.sleeping(slow, 32), body(1<<20, 400), "settle", "raw")
 	for _, base := range []trial{kafkaTrial(200_000), rabbitTrial(20_000)} {
