@@ -131,7 +131,7 @@ func settleStore(ctx context.Context, t trial, m *meter) (err error) {
 			batch[i] = &handler.Message{ID: keys[i].ID}
 		}
 		err := inbox.DoBatch(ctx, keys, batch, handler.BatchFunc(writeBatch), results)
-		return m.countUnless(errors.Join(append(results, err)...), batchSize)
+		return m.countUnless(errors.Join(err, errors.Join(results...)), batchSize)
 	})
 }
 
