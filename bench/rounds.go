@@ -250,6 +250,11 @@ func rawPublish(ctx context.Context, t trial, m *meter) error {
 // sendAll keeps four chunks in flight, and then waits for ctx to end.
 func sendAll(ctx context.Context, t trial, m *meter, send func([]message) error) error {
 	chunks := slices.Collect(t.Shape.chunks(t.Shape.messages(t.Shape.Messages)))
+	for _, chunk := range chunks {
+		for i := 0; t.AsCopies && i < len(chunk); i++ {
+			chunk[i].headers = copyHeaders(t.Sources[0], chunk[i])
+		}
+	}
 	var group errgroup.Group
 	group.SetLimit(4)
 	for _, chunk := range chunks {

@@ -1,20 +1,16 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"log/slog"
-	"sync/atomic"
 	"time"
 
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
-	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/handler"
-	"github.com/settle/settle/idempotency"
 	"github.com/settle/settle/idempotency/postgres"
 	"github.com/settle/settle/retry"
 	"github.com/settle/settle/transport"
@@ -111,51 +107,4 @@ func settlePublish(ctx context.Context, t trial, m *meter) error {
 		}
 		return w.Publish(ctx, t.Sources[0], messages...)
 	})
-}
-
-// settleRedrive has a worker dead-letter the whole backlog, and then times sending it back.
-func settleRedrive(ctx context.Context, t trial, m *meter) error {
-	broker, err := settleTransport(t)
-	if err != nil {
-		return err
-	}
-	defer broker.Close()
-	failing, stop := context.WithCancel(ctx)
-	defer stop()
-	var failed atomic.Int64
-	c := consumerOf(t, t.Sources[0])
-	c.Name, c.Idempotency = "failing", idempotency.Off
-	w := worker.New(broker, worker.Config{Logger: slog.New(slog.DiscardHandler)})
-	w.Handle(c, handler.Func(func(context.Context, *handler.Message) error {
-		if failed.Add(1) == int64(t.Shape.Messages) {
-			stop()
-		}
-		return handler.Permanent("Invalid", errFlaky)
-	}))
-	if err := w.Run(failing); err != nil {
-		return err
-	}
-
-	manager, err := w.DeadLetters(ctx, c.Name)
-	if err != nil {
-		return err
-	}
-	defer manager.Queue.Close()
-	manager.Queue = countingQueue{manager.Queue, m}
-	_, err = manager.Redrive(ctx, deadletter.RedriveOptions{Trial: -1})
-	if err == nil {
-		<-ctx.Done()
-	}
-	return cmp.Or(ctx.Err(), err)
-}
-
-// A countingQueue counts a letter once it is both sent and removed.
-type countingQueue struct {
-	deadletter.Queue
-	meter *meter
-}
-
-func (q countingQueue) Remove(ctx context.Context, letters []*deadletter.Letter) error {
-	defer q.meter.count(len(letters))
-	return q.Queue.Remove(ctx, letters)
 }

@@ -45,6 +45,8 @@ type trial struct {
 	// PerSecond publishes at this rate during the run, and Sends leaves publishing to the client.
 	PerSecond int
 	Sends     bool
+	// AsCopies gives what it sends the headers of a redriven message.
+	AsCopies bool
 	// Timing starts after Warm, or by default a second or an eighth of the messages, and lasts up to Span.
 	Warm, Span time.Duration
 
@@ -62,6 +64,7 @@ func clientFor(t trial) client {
 		"kafka/redrive": settleRedrive, "rabbitmq/redrive": settleRedrive, "servicebus/redrive": settleRedrive,
 		"kafka/publish": settlePublish, "rabbitmq/publish": settlePublish, "servicebus/publish": settlePublish,
 		"kafka/raw-publish": rawPublish, "rabbitmq/raw-publish": rawPublish, "servicebus/raw-publish": rawPublish,
+		"kafka/raw-move": rawMove, "rabbitmq/raw-move": rawMove,
 		"kafka/watermill": watermillKafka, "rabbitmq/watermill": watermillRabbitMQ,
 		"kafka/gocloud": gocloudKafka, "rabbitmq/gocloud": gocloudRabbitMQ, "servicebus/gocloud": gocloudServiceBus,
 		"kafka/raw": rawKafka, "rabbitmq/raw": rawRabbitMQ, "servicebus/raw": rawServiceBus,
@@ -99,6 +102,10 @@ func runTrial(spec string) error {
 	}()
 
 	if t.Profile != "" {
+		select { // what a client does before its first message is not part of the figures
+		case <-m.first:
+		case <-ctx.Done():
+		}
 		file, err := os.Create(t.Profile)
 		if err == nil {
 			err = pprof.StartCPUProfile(file)

@@ -104,13 +104,18 @@ func targets() []workload {
 			{"settle, ten times the backlog", "settle", func(t *trial) { t.Shape.Messages *= 10 }},
 		}})
 	}
-	for _, t := range []trial{kafkaTrial(200_000), rabbitTrial(30_000), serviceBusTrial(20_000)} {
+	for _, t := range []trial{kafkaTrial(400_000), rabbitTrial(30_000), serviceBusTrial(20_000)} {
 		t.Shape.Keys = 0
-		all = append(all, workload{t.Broker + "/redrive", "redrive and publish, against the raw client's confirmed publish", t.with(func(t *trial) { t.Sends = true }), []contender{
-			{"settle, redrive", "redrive", func(t *trial) { t.Sends = false }},
-			{name: "settle, publish", client: "publish"},
-			{name: "raw publish", client: "raw-publish"},
-		}})
+		sends := func(t *trial) { t.Sends = true }
+		contenders := append(plain("redrive"),
+			contender{"raw publish of the copies", "raw-publish", func(t *trial) { t.Sends, t.AsCopies = true, true }},
+			contender{"raw publish", "raw-publish", sends})
+		if t.Broker != onServiceBus {
+			contenders = append(contenders, contender{name: "raw move", client: "raw-move"})
+		}
+		all = append(all,
+			workload{t.Broker + "/redrive", "against the raw client's confirmed publish, and a hand-written loop that moves letters unread", t, contenders},
+			workload{t.Broker + "/publish", "against the raw client's confirmed publish", t.with(sends), []contender{{name: "settle", client: "publish"}, {name: "raw", client: "raw-publish"}}})
 	}
 	return all
 }
