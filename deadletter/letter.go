@@ -1,8 +1,6 @@
 package deadletter
 
 import (
-	"slices"
-
 	"github.com/settle/settle/handler"
 	"github.com/settle/settle/internal/stamp"
 )
@@ -25,10 +23,10 @@ type Letter struct {
 
 // Parse is for transports: it makes a letter of a message in a dead-letter queue,
 // taking the record out of its headers. Record.Reason is empty if they hold none,
-// and the transport then fills in what the broker knows.
+// and the transport then fills in what the broker knows. The list m.Headers is not kept.
 func Parse(ref string, m handler.Message) *Letter {
 	l := &Letter{Ref: ref, Message: m, Record: readRecord(m.Headers)}
 	stamp.Restore(&l.Message)
-	l.Message.Headers = stamp.Strip(slices.Clone(m.Headers))
+	l.Message.Headers = stamp.AppendOthers(nil, m.Headers)
 	return l
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/settle/settle/handler"
 	"github.com/settle/settle/internal/stamp"
 )
 
@@ -57,12 +58,12 @@ func (m *Manager) Replay(ctx context.Context, o RedriveOptions, handle func(cont
 	}
 	s.apply = func(work context.Context, batch []*Letter) error {
 		var handled []*Letter
-		for _, l := range batch {
+		for i, next := range m.successors(batch) {
 			if ctx.Err() != nil {
 				break
 			}
-			if err := handle(ctx, m.successor(l)); err == nil {
-				handled = append(handled, l)
+			if err := handle(ctx, next); err == nil {
+				handled = append(handled, batch[i])
 			} else if ctx.Err() == nil {
 				s.result.Failed++
 				lastFailure = err
@@ -92,10 +93,7 @@ func (m *Manager) newSending(ctx context.Context, o RedriveOptions, claimed bool
 		s.gate = watch.gate
 	}
 	s.apply = func(ctx context.Context, batch []*Letter) error {
-		copies := make([]*Letter, len(batch))
-		for i, l := range batch {
-			copies[i] = m.successor(l)
-		}
+		copies := m.successors(batch)
 		if watch != nil {
 			watch.sending(copies, claimed)
 		}
@@ -142,12 +140,20 @@ func (o *RedriveOptions) admission(s *sweep) func(*Letter) bool {
 	}
 }
 
-// successor returns the copy of l that its consumer is to get.
-func (m *Manager) successor(l *Letter) *Letter {
-	next := *l
-	msg := &next.Message
-	msg.Attempt, msg.Redrives, msg.ExpiresAt = 0, msg.Redrives+1, time.Time{}
-	own := stamp.Write(msg, stamp.State{Source: m.Source, Group: m.Group, Distinct: l.Record.Reason == ReasonConflict})
-	msg.Headers = append(stamp.Strip(slices.Clone(msg.Headers)), own...)
-	return &next
+// successors returns the copies of letters that their consumer is to get.
+func (m *Manager) successors(letters []*Letter) []*Letter {
+	copies, list := make([]Letter, len(letters)), make([]*Letter, len(letters))
+	var room handler.Headers // several copies share one allocation
+	for i, l := range letters {
+		copies[i], list[i] = *l, &copies[i]
+		msg := &copies[i].Message
+		msg.Attempt, msg.Redrives, msg.ExpiresAt = 0, msg.Redrives+1, time.Time{}
+		if most := len(msg.Headers) + stamp.Most; cap(room) < most {
+			room = make(handler.Headers, 0, max(most, min(most*(len(letters)-i), 1000)))
+		}
+		room = stamp.AppendOthers(room, msg.Headers)
+		room = stamp.Append(room, msg, stamp.State{Source: m.Source, Group: m.Group, Distinct: l.Record.Reason == ReasonConflict})
+		msg.Headers, room = slices.Clip(room), room[len(room):]
+	}
+	return list
 }

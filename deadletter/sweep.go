@@ -62,7 +62,7 @@ type Skipped struct {
 func (s Skipped) Total() int { return s.Foreign + s.Unsendable + s.Conflicts + s.Repeated + s.Keyed }
 
 const (
-	maxBatch = 1000
+	maxBatch = 4096
 	// stopGrace is how long a batch under way may take after a cancellation.
 	stopGrace = 10 * time.Second
 )

@@ -3,7 +3,6 @@
 package stamp
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -57,10 +56,28 @@ func Owned(h handler.Header) bool { return strings.HasPrefix(h.Key, Prefix) }
 // Strip removes Settle's headers in place.
 func Strip(h handler.Headers) handler.Headers { return slices.DeleteFunc(h, Owned) }
 
+// AppendOthers appends the headers that are not Settle's.
+func AppendOthers(to, h handler.Headers) handler.Headers {
+	for _, e := range h {
+		if !Owned(e) {
+			to = append(to, e)
+		}
+	}
+	return to
+}
+
 // Write returns the headers for a copy of m, most important first.
 func Write(m *handler.Message, s State) handler.Headers {
-	b := Builder{Headers: make(handler.Headers, 0, 20)}
-	b.Text(Version, version)
+	return Append(make(handler.Headers, 0, Most), m, s)
+}
+
+// Most is how many headers [Write] can return.
+const Most = 16
+
+// Append appends what [Write] returns.
+func Append(to handler.Headers, m *handler.Message, s State) handler.Headers {
+	b := Builder{Headers: to}
+	b.Headers = append(b.Headers, handler.Header{Key: Version, Value: version})
 	b.Text(Source, s.Source)
 	b.Text(Group, s.Group)
 	b.Text(ID, m.ID)
@@ -79,7 +96,7 @@ func Write(m *handler.Message, s State) handler.Headers {
 	b.Text(Origin, m.Origin.Entity)
 	b.Text(OriginKey, m.Origin.RoutingKey)
 	if m.Origin.Entity != "" && m.Origin.Offset != handler.NoOffset {
-		b.Text(Position, fmt.Sprintf("%d:%d", m.Origin.Partition, m.Origin.Offset))
+		b.Plain(Position, Place(m.Origin.Partition, m.Origin.Offset))
 	}
 	b.Text(Key, m.Key)
 	return b.Headers

@@ -16,10 +16,25 @@ type Builder struct{ Headers handler.Headers }
 
 // Text adds any bytes, as a Go string literal if they would not read back plainly.
 func (b *Builder) Text(key, value string) {
-	if strings.HasPrefix(value, `"`) || !utf8.ValidString(value) || strings.ContainsFunc(value, unicode.IsControl) {
+	if strings.HasPrefix(value, `"`) || !printable(value) {
 		value = strconv.Quote(value)
 	}
 	b.Plain(key, value)
+}
+
+func printable(s string) bool {
+	for i := range len(s) {
+		if s[i] < ' ' || s[i] > '~' {
+			return utf8.ValidString(s[i:]) && !strings.ContainsFunc(s[i:], unicode.IsControl)
+		}
+	}
+	return true
+}
+
+// Place writes a partition and an offset as "3:1500".
+func Place(partition int32, offset int64) string {
+	var buffer [32]byte
+	return string(strconv.AppendInt(append(strconv.AppendInt(buffer[:0], int64(partition), 10), ':'), offset, 10))
 }
 
 // Plain adds text that is already safe to print.

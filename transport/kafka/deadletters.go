@@ -29,7 +29,8 @@ type deadLetters struct {
 	untidy atomic.Bool
 }
 
-const claimPage = 1024
+// A claimed page ends with the fetch that reaches either of these.
+const claimLetters, claimBytes = 2048, 4 << 20
 
 // DeadLetters opens the dead-letter topic of a source. It joins no group.
 func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (deadletter.Queue, error) {
@@ -60,31 +61,6 @@ func (q *deadLetters) ensure(ctx context.Context, name string, right kadm.ACLOpe
 	return nil
 }
 
-// A snapshot is the letters that were there at one moment.
-type snapshot struct {
-	*reader
-	ledger *ledger
-	unread []stretch
-}
-
-// snapshot does without a state topic that is missing, or that the client may not even
-// see, unless letters are to be removed. Removed letters then show, and none is hidden.
-func (q *deadLetters) snapshot(ctx context.Context, removing bool) (*snapshot, error) {
-	r, err := newReader(ctx, q.client, q.layout.DeadLetterTopic)
-	if err != nil {
-		return nil, err
-	}
-	s := &snapshot{reader: r}
-	if s.unread, err = r.stretches(ctx); err != nil {
-		return nil, err
-	}
-	s.ledger, err = newLedger(ctx, q.client, q.layout.StateTopic, r.topic)
-	if !removing && s.ledger.reader == nil && (isMissing(err) || isDenied(err)) {
-		err = nil
-	}
-	return s, err
-}
-
 // Stats counts the first page of each partition, and takes the rest to have no gaps.
 func (q *deadLetters) Stats(ctx context.Context) (deadletter.Stats, error) {
 	stats := deadletter.Stats{Name: q.layout.DeadLetterTopic}
@@ -101,7 +77,7 @@ func (q *deadLetters) Stats(ctx context.Context) (deadletter.Stats, error) {
 			}
 		}
 		if len(records) > 0 {
-			stats.Oldest = earliest(stats.Oldest, q.layout.letter(s.topic, records[0]).Record.DeadAt)
+			stats.Oldest = earliest(stats.Oldest, s.parser.parse(records[0]).Record.DeadAt)
 		}
 		stats.Depth += int64(len(records))
 		if rest.start < rest.end {
@@ -142,39 +118,23 @@ func (q *deadLetters) read(ctx context.Context, claiming bool, yield func([]*dea
 	if err != nil {
 		return err
 	}
+	length := 1
 	if claiming {
 		q.claimed.Store(s.topic)
+		length = claimLetters
 	}
-	for _, rest := range s.unread {
-		for rest.start < rest.end {
-			records, err := s.page(ctx, &rest, s.ledger.removed[rest.partition])
-			if err != nil {
-				return err
-			}
-			for some := range slices.Chunk(records, claimPage) {
-				if claiming {
-					err = s.ledger.catchUp(ctx)
-				}
-				if err = cmp.Or(err, ctx.Err()); err != nil {
-					return err
-				}
-				if page := q.letters(s, some); len(page) > 0 && !yield(page) {
-					return nil
-				}
-			}
+	for p, err := range ahead(ctx, s.pages(length)) {
+		if claiming && err == nil {
+			err = s.ledger.catchUp(ctx)
+		}
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		if letters := p.without(s.ledger.removed[p.partition]); len(letters) > 0 && !yield(letters) {
+			break
 		}
 	}
 	return nil
-}
-
-func (q *deadLetters) letters(s *snapshot, records []*kgo.Record) []*deadletter.Letter {
-	letters := make([]*deadletter.Letter, 0, len(records))
-	for _, r := range records {
-		if s.ledger.removed[r.Partition].skip(r.Offset) == r.Offset {
-			letters = append(letters, q.layout.letter(s.topic, r))
-		}
-	}
-	return letters
 }
 
 func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) error {
@@ -224,13 +184,13 @@ func (q *deadLetters) tidy(ctx context.Context) {
 
 // Send writes to the consumer's shortest retry topic, since every group reads the source.
 func (q *deadLetters) Send(ctx context.Context, letters []*deadletter.Letter) error {
-	records := make([]*kgo.Record, len(letters))
+	records, owner := make([]*kgo.Record, len(letters)), q.layout.owner().header()
 	for i, l := range letters {
 		var err error
 		if records[i], err = newRecord(&l.Message); err != nil {
 			return fmt.Errorf("kafka: send dead letter %.40q: %w", l.Ref, err)
 		}
-		q.layout.address(records[i])
+		q.layout.address(records[i], l.Message.Headers, owner)
 	}
 	inbox := q.layout.tiers[0]
 	err := q.transport.producer.sendAll(ctx, inbox, records)

@@ -3,7 +3,6 @@ package kafka
 import (
 	"cmp"
 	"encoding/binary"
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,10 +19,41 @@ import (
 // reasonUnknown is for a letter whose headers give none, as Kafka Connect's do by default.
 const reasonUnknown = "Unknown"
 
-func (l *layout) letter(t *topic, r *kgo.Record) *deadletter.Letter {
-	letter := deadletter.Parse(fmt.Sprintf("%d:%d", r.Partition, r.Offset), messageOf(t, r))
+// A letterParser reads the records of one dead-letter topic. It uses them up.
+type letterParser struct {
+	*layout
+	topic   *topic
+	headers handler.Headers // reused
+}
+
+// message is [messageOf], but gives Settle's headers as the text that they are read as.
+func (p *letterParser) message(r *kgo.Record) handler.Message {
+	size := 0
+	for _, h := range r.Headers {
+		if isStamp(h) {
+			size += len(h.Value)
+		}
+	}
+	var s slab
+	s.text.Grow(size)
+	p.headers = p.headers[:0]
+	for _, h := range r.Headers {
+		if isStamp(h) {
+			p.headers = append(p.headers, handler.Header{Key: h.Key, Value: s.string(h.Value)})
+		}
+	}
+	r.Headers = slices.DeleteFunc(r.Headers, isStamp)
+	m := messageOf(p.topic, r)
+	p.headers = append(p.headers, m.Headers...)
+	m.Headers = p.headers
+	return m
+}
+
+func (p *letterParser) parse(r *kgo.Record) *deadletter.Letter {
+	l, o := p.layout, ownerOf(r.Headers)
+	letter := deadletter.Parse(stamp.Place(r.Partition, r.Offset), p.message(r))
 	record := &letter.Record
-	if o := ownerOf(r.Headers); o != (owner{}) {
+	if o != (owner{}) {
 		letter.Foreign = o != l.owner()
 	} else if record.Source != "" {
 		letter.Foreign = record.Source != l.source.Name || record.Group != l.source.Group
@@ -40,10 +70,10 @@ func (l *layout) letter(t *topic, r *kgo.Record) *deadletter.Letter {
 }
 
 // address makes a record this consumer's alone, even in a retry topic that is shared.
-func (l *layout) address(r *kgo.Record) {
-	r.Headers = append(r.Headers, l.owner().header())
-	state := stampOf(r)
-	if state.Source == l.source.Name && state.Group == l.source.Group {
+// from is the headers that it was made of.
+func (l *layout) address(r *kgo.Record, from handler.Headers, owner kgo.RecordHeader) {
+	r.Headers = append(r.Headers, owner)
+	if state, _ := stamp.Read(from); state.Source == l.source.Name && state.Group == l.source.Group {
 		return
 	}
 	names := stamp.Write(&handler.Message{}, stamp.State{Source: l.source.Name, Group: l.source.Group})

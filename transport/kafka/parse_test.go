@@ -112,9 +112,9 @@ func FuzzForeignLetter(f *testing.F) {
 	f.Add("kafka_dlt-original-topic", []byte("orders"), "kafka_dlt-original-offset", []byte{0xff, 0, 0, 0, 0, 0, 0, 1})
 	f.Add("__connect.errors.topic", []byte("\x1b[2J"), "__connect.errors.partition", []byte("99999999999"))
 	f.Add("kafka_exception-fqcn", []byte("a."), "retry_topic-attempts", []byte{9})
-	l := &layout{source: transport.Source{Name: "orders"}}
+	p := letterParser{layout: &layout{source: transport.Source{Name: "orders"}}, topic: &topic{name: "dlq"}}
 	f.Fuzz(func(t *testing.T, key1 string, value1 []byte, key2 string, value2 []byte) {
-		letter := l.letter(&topic{name: "dlq"}, &kgo.Record{Headers: []kgo.RecordHeader{{Key: key1, Value: value1}, {Key: key2, Value: value2}}})
+		letter := p.parse(&kgo.Record{Headers: []kgo.RecordHeader{{Key: key1, Value: value1}, {Key: key2, Value: value2}}})
 		if letter.Record.Reason == "" || letter.Record.Attempts < 0 || letter.Message.Origin.Offset < -1 && !strings.HasPrefix(key1+key2, "settle-") {
 			t.Fatalf("got %+v", letter)
 		}

@@ -236,9 +236,10 @@ func produce(ctx context.Context, client *kgo.Client, topic string, records []*k
 	}
 	errs, done := make([]error, len(records)), make(chan struct{})
 	var finished atomic.Int64
+	lasting := context.WithoutCancel(ctx)
 	for i, r := range records {
 		r.Topic = topic
-		client.TryProduce(context.WithoutCancel(ctx), r, func(_ *kgo.Record, err error) {
+		client.TryProduce(lasting, r, func(_ *kgo.Record, err error) {
 			errs[i] = err
 			if finished.Add(1) == int64(len(errs)) {
 				close(done)

@@ -1,7 +1,6 @@
 package kafka
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -101,6 +100,12 @@ func (s *slab) bytes(b []byte) []byte {
 	return slices.Clip(s.data[start:])
 }
 
+func (s *slab) bytesOf(text string) []byte {
+	start := len(s.data)
+	s.data = append(s.data, text...)
+	return slices.Clip(s.data[start:])
+}
+
 func (s *slab) string(b []byte) string {
 	if len(b) == 0 {
 		return ""
@@ -163,19 +168,20 @@ func appendPosition(b []byte, t *topic, r *kgo.Record) []byte {
 
 // newRecord shares nothing with m, since the client may hold a record after its sender gave up.
 func newRecord(m *handler.Message) (*kgo.Record, error) {
-	r := &kgo.Record{Value: bytes.Clone(m.Body), Headers: make([]kgo.RecordHeader, 0, len(m.Headers)+2)}
+	s := slab{data: make([]byte, 0, len(m.Body)+len(m.Key)+len(m.ID)+len(m.Type)+len(m.CorrelationID)+len(m.ContentType)+textSize(m.Headers))}
+	r := &kgo.Record{Value: s.bytes(m.Body), Headers: make([]kgo.RecordHeader, 0, len(m.Headers)+2)}
 	if m.Key != "" {
-		r.Key = []byte(m.Key)
+		r.Key = s.bytesOf(m.Key)
 	}
 	var err error
-	if r.Headers, err = appendHeaders(r.Headers, m.Headers); err != nil {
+	if r.Headers, err = s.appendHeaders(r.Headers, m.Headers); err != nil {
 		return nil, err
 	}
 	e := envelopeOf(r.Headers)
 	set := func(key, value string, has []byte) {
 		if value != "" && value != string(has) {
 			r.Headers = slices.DeleteFunc(r.Headers, func(h kgo.RecordHeader) bool { return h.Key == key })
-			r.Headers = append(r.Headers, kgo.RecordHeader{Key: key, Value: []byte(value)})
+			r.Headers = append(r.Headers, kgo.RecordHeader{Key: key, Value: s.bytesOf(value)})
 		}
 	}
 	if stamp.Text(m.Headers, stamp.ID) != m.ID {
@@ -187,9 +193,27 @@ func newRecord(m *handler.Message) (*kgo.Record, error) {
 	return r, nil
 }
 
-func appendHeaders(to []kgo.RecordHeader, headers handler.Headers) ([]kgo.RecordHeader, error) {
+// textSize is how many bytes the values hold that are text or bytes already.
+func textSize(headers handler.Headers) (n int) {
 	for _, h := range headers {
-		value, err := headerBytes(h.Value)
+		switch v := h.Value.(type) {
+		case []byte:
+			n += len(v)
+		case string:
+			n += len(v)
+		}
+	}
+	return n
+}
+
+func appendHeaders(to []kgo.RecordHeader, headers handler.Headers) ([]kgo.RecordHeader, error) {
+	s := slab{data: make([]byte, 0, textSize(headers))}
+	return s.appendHeaders(to, headers)
+}
+
+func (s *slab) appendHeaders(to []kgo.RecordHeader, headers handler.Headers) ([]kgo.RecordHeader, error) {
+	for _, h := range headers {
+		value, err := s.headerBytes(h.Value)
 		if err != nil {
 			return nil, fmt.Errorf("header %.60q has a %T, which cannot be written as text; give it as []byte", h.Key, h.Value)
 		}
@@ -198,14 +222,14 @@ func appendHeaders(to []kgo.RecordHeader, headers handler.Headers) ([]kgo.Record
 	return to, nil
 }
 
-func headerBytes(value any) ([]byte, error) {
+func (s *slab) headerBytes(value any) ([]byte, error) {
 	switch v := value.(type) {
 	case nil:
 		return nil, nil
 	case []byte:
-		return bytes.Clone(v), nil
+		return s.bytes(v), nil
 	case string:
-		return []byte(v), nil
+		return s.bytesOf(v), nil
 	case time.Time:
 		return []byte(v.Format(time.RFC3339Nano)), nil
 	case float32, float64:
@@ -213,6 +237,8 @@ func headerBytes(value any) ([]byte, error) {
 	}
 	return json.Marshal(value)
 }
+
+func isStamp(h kgo.RecordHeader) bool { return strings.HasPrefix(h.Key, stamp.Prefix) }
 
 // stampOf returns the state in a record's settle-* headers.
 func stampOf(r *kgo.Record) stamp.State {
@@ -243,7 +269,7 @@ func (o *original) copy(added handler.Headers) (*kgo.Record, error) {
 		r.Key = []byte(o.key)
 	}
 	for _, h := range o.headers {
-		if !strings.HasPrefix(h.Key, stamp.Prefix) {
+		if !isStamp(h) {
 			r.Headers = append(r.Headers, h)
 		}
 	}

@@ -4,9 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
-	"io"
-	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -144,42 +143,55 @@ func moveProperty(p *amqp.Publishing, key string, property *string) {
 // fingerprint names a message by its content, since RabbitMQ numbers none. It is
 // the same on every delivery of one copy, and differs between Settle's copies.
 func (e *envelope) fingerprint() string {
-	h := sha256.New()
+	var buffer [2048]byte
+	b := buffer[:0]
 	for _, text := range [...]string{e.MessageId, e.Type, e.CorrelationId} {
-		digest(h, text)
+		b = append(appendTag(b, 's', len(text)), text...)
 	}
-	digest(h, e.Timestamp)
-	for _, key := range slices.Sorted(maps.Keys(e.Headers)) {
-		if !isCounter(key) && !isRouting(key) && !strings.HasPrefix(key, movedPrefix) {
-			digest(h, key)
-			digest(h, e.Headers[key])
-		}
-	}
-	digest(h, e.Body)
-	return hex.EncodeToString(h.Sum(nil)[:16])
+	b = appendField(b, e.Timestamp)
+	b = appendFields(b, e.Headers, func(key string) bool { return isCounter(key) || isRouting(key) || strings.HasPrefix(key, movedPrefix) })
+	h := sha256.New()
+	h.Write(appendTag(b, 'b', len(e.Body)))
+	h.Write(e.Body)
+	return hex.EncodeToString(h.Sum(buffer[:0])[:16])
 }
 
-func digest(w io.Writer, field any) {
+func appendTag(b []byte, kind byte, length int) []byte {
+	return append(strconv.AppendInt(append(b, kind), int64(length), 10), ':')
+}
+
+// appendFields appends a table's keys and values in order, but for those to skip.
+func appendFields(b []byte, table amqp.Table, skip func(key string) bool) []byte {
+	var buffer [32]string
+	keys := buffer[:0]
+	for key := range table {
+		if skip == nil || !skip(key) {
+			keys = append(keys, key)
+		}
+	}
+	slices.Sort(keys)
+	for _, key := range keys {
+		b = appendField(append(appendTag(b, 's', len(key)), key...), table[key])
+	}
+	return b
+}
+
+func appendField(b []byte, field any) []byte {
 	switch field := field.(type) {
 	case string:
-		fmt.Fprintf(w, "s%d:%s", len(field), field)
+		return append(appendTag(b, 's', len(field)), field...)
 	case []byte:
-		fmt.Fprintf(w, "b%d:", len(field))
-		_, _ = w.Write(field) // a hash cannot fail
+		return append(appendTag(b, 'b', len(field)), field...)
 	case time.Time:
-		fmt.Fprintf(w, "t%d;", field.Unix())
+		return append(strconv.AppendInt(append(b, 't'), field.Unix(), 10), ';')
 	case []any:
-		fmt.Fprintf(w, "a%d:", len(field))
+		b = appendTag(b, 'a', len(field))
 		for _, value := range field {
-			digest(w, value)
+			b = appendField(b, value)
 		}
+		return b
 	case amqp.Table:
-		fmt.Fprintf(w, "m%d:", len(field))
-		for _, key := range slices.Sorted(maps.Keys(field)) {
-			digest(w, key)
-			digest(w, field[key])
-		}
-	default:
-		fmt.Fprintf(w, "v%v;", field)
+		return appendFields(appendTag(b, 'm', len(field)), field, nil)
 	}
+	return fmt.Appendf(b, "v%v;", field)
 }

@@ -63,14 +63,14 @@ func toTable(headers handler.Headers) (amqp.Table, error) {
 	for key, all := range repeated {
 		values[key] = all
 	}
-	return toFields(values, 0)
+	return toFields(values, values, 0)
 }
 
-func toFields(values map[string]any, depth int) (amqp.Table, error) {
+// toFields converts values into table, which may be the same map.
+func toFields(table amqp.Table, values map[string]any, depth int) (amqp.Table, error) {
 	if len(values) > maxElements {
 		return nil, errTooComplex
 	}
-	table := make(amqp.Table, len(values))
 	for key, value := range values {
 		field, err := toField(value, depth)
 		if len(key) > maxShortString {
@@ -98,9 +98,9 @@ func toField(value any, depth int) (any, error) {
 	case []byte:
 		return slices.Clone(v), nil
 	case amqp.Table:
-		return toFields(v, depth+1)
+		return toFields(make(amqp.Table, len(v)), v, depth+1)
 	case map[string]any:
-		return toFields(v, depth+1)
+		return toFields(make(amqp.Table, len(v)), v, depth+1)
 	}
 	switch v := reflect.ValueOf(value); {
 	case v.CanInt():

@@ -3,7 +3,6 @@ package rabbitmq
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"strconv"
 	"time"
 
@@ -100,9 +99,14 @@ func readFramework(l *deadletter.Letter, queue *string) bool {
 func (e *envelope) properties() map[string]string {
 	expiration, _ := e.Headers[movedExpiration].(string)
 	user, _ := e.Headers[movedUserID].(string)
-	properties := map[string]string{
-		propertyEncoding: e.ContentEncoding, propertyReplyTo: e.ReplyTo, propertyApp: e.AppId,
-		propertyExpiration: cmp.Or(e.Expiration, expiration), propertyUser: cmp.Or(e.UserId, user),
+	properties := map[string]string{}
+	for _, p := range [...][2]string{
+		{propertyEncoding, e.ContentEncoding}, {propertyReplyTo, e.ReplyTo}, {propertyApp, e.AppId},
+		{propertyExpiration, cmp.Or(e.Expiration, expiration)}, {propertyUser, cmp.Or(e.UserId, user)},
+	} {
+		if p[1] != "" {
+			properties[p[0]] = p[1]
+		}
 	}
 	if e.Priority != 0 {
 		properties[propertyPriority] = strconv.Itoa(int(e.Priority))
@@ -110,7 +114,6 @@ func (e *envelope) properties() map[string]string {
 	if !e.Timestamp.IsZero() {
 		properties[propertyTimestamp] = strconv.FormatInt(e.Timestamp.Unix(), 10)
 	}
-	maps.DeleteFunc(properties, func(_, value string) bool { return value == "" })
 	return properties
 }
 

@@ -249,7 +249,7 @@ func fields(depth int) *rapid.Generator[any] {
 func TestRetryCopyReadsBackAsItsOriginal(t *testing.T) {
 	keys := rapid.SampledFrom([]string{"x-death", "x-first-death-queue", "x-last-death-reason", "CC", "plain"})
 	rapid.Check(t, func(t *rapid.T) {
-		table, err := toFields(rapid.MapOf(keys, fields(3)).Draw(t, "headers"), 0)
+		table, err := toFields(amqp.Table{}, rapid.MapOf(keys, fields(3)).Draw(t, "headers"), 0)
 		if err != nil {
 			t.Fatal(err)
 		}
