@@ -5,9 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"maps"
 	"math/rand/v2"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
@@ -15,13 +14,9 @@ import (
 
 	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/internal/timing"
-	"github.com/settle/settle/transport"
 )
 
 const (
-	firstPage    = 32
-	maxPage      = 500
-	maxPageBytes = 16 << 20
 	// maxPassed bounds the memory of a claim, at about 100 bytes for each letter that stays.
 	maxPassed = 500_000
 	// claimIdle is how long a claim waits for letters before it looks why none come.
@@ -29,17 +24,6 @@ const (
 	claimIdle    = time.Second
 	maxClaimIdle = 16 * time.Second
 )
-
-// A claimed letter is in a page that the caller has.
-type claimed struct {
-	link     *azservicebus.Receiver
-	life     context.Context // the link's
-	entity   entity
-	message  *azservicebus.ReceivedMessage
-	lease    *transport.Lease
-	settling atomic.Bool
-	removed  atomic.Bool
-}
 
 // Claim reads each queue in turn. The broker gives out only the first letter that is not
 // locked, so those that stay keep their locks until the end. These are not renewed: a
@@ -156,42 +140,43 @@ func (c *claim) pass(ctx context.Context, idle time.Duration) error {
 		return explain(err, rightListen, c.entity)
 	}
 	life, end := context.WithCancelCause(conn.life)
-	var running errgroup.Group
-	running.Go(func() error { end(conn.blame(f.run(life))); return nil })
+	s := &shelf{q: c.q, entity: c.entity, feed: f, life: life, stocked: make(chan struct{}, 1), size: firstPage}
+	stocking, stop := context.WithCancel(life)
+	var running, stocker sync.WaitGroup
+	running.Go(func() { end(conn.blame(f.run(life))) })
+	stocker.Go(func() { s.run(stocking) })
 	defer func() {
-		c.unlock(life, f)
+		stop()
+		stocker.Wait()
+		c.unlock(life, s)
 		end(nil)
-		_ = running.Wait()
+		running.Wait()
 	}()
 
-	for size := firstPage; ; {
-		f.want(size)
-		batch := collect(ctx, f, size, idle)
-		if len(batch) == 0 {
+	for size := 4 * firstPage; ; {
+		if !s.await(ctx, c.last, idle) {
 			// The next pass would start at the head again, so first rule out a slow link.
 			waiting, cancel := context.WithTimeout(ctx, callTimeout)
 			f.catchUp(waiting)
 			cancel()
-			batch = f.drain()
+			s.stock()
 		}
-		fresh := c.sort(batch)
 		switch {
 		case ctx.Err() != nil:
 			return ctx.Err()
 		case life.Err() != nil:
 			return explain(context.Cause(life), rightListen, c.entity)
-		case len(batch) == 0:
+		}
+		batch, full := s.take(size)
+		if len(batch) == 0 {
 			return nil
 		}
-		short, largest := len(batch) < size, 1
-		for _, m := range batch {
-			largest = max(largest, len(m.Body))
-		}
-		size = max(min(maxPage, maxPageBytes/largest), 1)
-		if len(fresh) > 0 && !c.offer(life, f.link, fresh) {
+		fresh, began := c.sort(batch), time.Now()
+		if len(fresh) > 0 && !c.offer(fresh) {
 			return errStopped
 		}
-		if short || len(fresh) < len(batch) || len(c.passed) > maxPassed {
+		size = nextSize(len(batch), time.Since(began))
+		if !full || len(fresh) < len(batch) || batch[len(batch)-1].sequence == c.last || len(c.passed) > maxPassed {
 			if done, err := c.finished(ctx); done || err != nil {
 				return err
 			}
@@ -199,72 +184,51 @@ func (c *claim) pass(ctx context.Context, idle time.Duration) error {
 	}
 }
 
-// collect waits for n messages, or until they stop coming.
-func collect(ctx context.Context, f *feed, n int, patience time.Duration) (batch []*azservicebus.ReceivedMessage) {
-	for len(batch) < n {
-		select {
-		case <-f.ready:
-			if batch = append(batch, f.drain()...); len(batch) > 0 {
-				patience = claimIdle / 20
-			}
-		case <-time.After(patience):
-			return batch
-		case <-f.done:
-			return batch
-		case <-ctx.Done():
-			return batch
+// sort returns the letters that are yet to be offered, and notes the locks of the others.
+func (c *claim) sort(batch []*claimed) (fresh []*claimed) {
+	fresh = make([]*claimed, 0, len(batch))
+	for _, h := range batch {
+		_, passed := c.passed[h.sequence]
+		switch {
+		case passed || h.sequence > c.last:
+			c.passed[h.sequence] = h.putDown()
+		case h.lease.Err() != nil: // it will come again
+			h.putDown()
+		default:
+			c.passed[h.sequence], fresh = lock{}, append(fresh, h)
 		}
-	}
-	return batch
-}
-
-// sort notes the lock of each message, and returns those that are yet to be offered.
-func (c *claim) sort(batch []*azservicebus.ReceivedMessage) (fresh []*azservicebus.ReceivedMessage) {
-	for _, m := range batch {
-		sequence := value(m.SequenceNumber)
-		if _, passed := c.passed[sequence]; !passed && sequence <= c.last {
-			fresh = append(fresh, m)
-		}
-		c.passed[sequence] = lock{m.LockToken, value(m.LockedUntil).Unix()}
-		c.lockTime = max(c.q.t.clock.left(value(m.LockedUntil)), 0)
+		c.lockTime = max(h.lockTime, 0)
 	}
 	c.pace.fresh += len(fresh)
 	c.pace.repeats += len(batch) - len(fresh)
 	return fresh
 }
 
-// offer keeps a page locked while the caller has it.
-func (c *claim) offer(life context.Context, link *azservicebus.Receiver, messages []*azservicebus.ReceivedMessage) bool {
-	q := c.q
-	page, held := make([]*deadletter.Letter, len(messages)), make(map[string]*claimed, len(messages))
-	for i, m := range messages {
-		page[i] = q.letter(c.entity, m)
-		h := &claimed{link: link, life: life, entity: c.entity, message: m}
-		h.lease = transport.NewExpiringLease(q.t.clock.left(value(m.LockedUntil)), func(ctx context.Context) (time.Duration, error) {
-			ttl, err := q.t.renew(ctx, link, m)
-			return ttl, explain(err, rightListen, c.entity)
-		})
-		h.lease.Hold()
-		held[page[i].Ref] = h
-	}
+// offer gives the caller a page, and then notes the locks of the letters that stay.
+func (c *claim) offer(letters []*claimed) bool {
+	q, page := c.q, make([]*deadletter.Letter, len(letters))
+	refs := make([]string, len(letters)) // the caller may change its letters
 	q.mu.Lock()
-	maps.Copy(q.claimed, held)
+	for i, h := range letters {
+		page[i], refs[i], q.claimed[h.letter.Ref] = h.letter, h.letter.Ref, h
+	}
 	q.mu.Unlock()
 
 	offered := time.Now()
 	defer func() {
 		c.pace.offering += time.Since(offered)
-		for ref, h := range held {
-			h.lease.Release()
-			q.mu.Lock()
-			if q.claimed[ref] == h {
-				delete(q.claimed, ref)
+		q.mu.Lock()
+		for i, h := range letters {
+			if q.claimed[refs[i]] == h {
+				delete(q.claimed, refs[i])
 			}
-			q.mu.Unlock()
-			if sequence := value(h.message.SequenceNumber); h.removed.Load() {
-				delete(c.passed, sequence)
+		}
+		q.mu.Unlock()
+		for _, h := range letters {
+			if held := h.putDown(); h.removed.Load() {
+				delete(c.passed, h.sequence)
 			} else {
-				c.passed[sequence] = lock{h.message.LockToken, value(h.message.LockedUntil).Unix()}
+				c.passed[h.sequence] = held
 			}
 		}
 		c.progress = time.Now()
@@ -273,7 +237,8 @@ func (c *claim) offer(life context.Context, link *azservicebus.Receiver, message
 }
 
 // unlock stops at the first sign that the broker is gone. The locks then run out by themselves.
-func (c *claim) unlock(ctx context.Context, f *feed) {
+func (c *claim) unlock(ctx context.Context, s *shelf) {
+	f := s.feed
 	revoking, cancel := context.WithTimeout(ctx, closeTimeout)
 	defer cancel()
 	f.revoke(revoking)
@@ -282,14 +247,18 @@ func (c *claim) unlock(ctx context.Context, f *feed) {
 	group.SetLimit(maxOverlap)
 	giveBack := func(m *azservicebus.ReceivedMessage) {
 		group.Go(func() error {
-			if err := dispose(ctx, ctx, f.link, m, abandon(nil)); !hasCode(err, azservicebus.CodeLockLost) {
+			if err := dispose(ctx, ctx, f.link, m, abandon(nil)); !lockLost(err) {
 				return err
 			}
 			return nil
 		})
 	}
-	for _, m := range f.drain() {
-		giveBack(m)
+	for _, h := range s.letters {
+		h.putDown()
+		giveBack(h.message)
+	}
+	for _, a := range f.drain() {
+		giveBack(a.message)
 	}
 	for sequence, l := range c.passed {
 		if ctx.Err() == nil && l != (lock{}) && c.q.t.clock.left(time.Unix(l.until+1, 0)) > 0 {
@@ -300,21 +269,29 @@ func (c *claim) unlock(ctx context.Context, f *feed) {
 	_ = group.Wait()
 }
 
-func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) error {
-	var group errgroup.Group
-	group.SetLimit(maxPage)
+// Remove completes all that it can, and returns the first failure.
+func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) (err error) {
+	byShelf := map[*shelf][]*claimed{}
+	q.mu.Lock()
 	for _, l := range letters {
-		q.mu.Lock()
-		h := q.claimed[l.Ref]
-		q.mu.Unlock()
-		group.Go(func() error {
-			if h == nil || h.settling.Swap(true) {
-				return fmt.Errorf("servicebus: dead letter %.80q is not in a page that is being claimed", l.Ref)
-			}
-			err := dispose(ctx, h.life, h.link, h.message, complete)
-			h.removed.Store(err == nil)
-			return explain(err, rightListen, h.entity)
-		})
+		if h := q.claimed[l.Ref]; h != nil && !h.settling.Swap(true) {
+			byShelf[h.shelf] = append(byShelf[h.shelf], h)
+		} else if err == nil {
+			err = fmt.Errorf("servicebus: dead letter %.80q is not in a page that is being claimed", l.Ref)
+		}
 	}
-	return group.Wait()
+	q.mu.Unlock()
+
+	for s, held := range byShelf {
+		arrivals := make([]arrival, len(held))
+		for i, h := range held {
+			arrivals[i] = h.arrival
+		}
+		for i, failure := range s.feed.complete(ctx, s.life, arrivals) {
+			if held[i].removed.Store(failure == nil); err == nil {
+				err = explain(failure, rightListen, s.entity)
+			}
+		}
+	}
+	return err
 }

@@ -32,8 +32,8 @@ type connection struct {
 	life context.Context
 	end  context.CancelCauseFunc
 
-	mu     sync.Mutex
-	socket *tap.Conn
+	mu     sync.Mutex // held while dialling
+	socket atomic.Pointer[tap.Conn]
 }
 
 var errReset = errors.New("the SDK closed it, after an error on one of its links")
@@ -94,7 +94,7 @@ func (c *connection) open(ctx context.Context, dial func(context.Context) (net.C
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.socket != nil {
+	if c.socket.Load() != nil {
 		c.fail(net.ErrClosed)
 	}
 	if c.life.Err() != nil {
@@ -105,8 +105,8 @@ func (c *connection) open(ctx context.Context, dial func(context.Context) (net.C
 		c.fail(err)
 		return nil, context.Cause(c.life)
 	}
-	c.socket = tap.New(socket, hooks)
-	return c.socket, nil
+	c.socket.Store(tap.New(socket, hooks))
+	return c.socket.Load(), nil
 }
 
 func (t *Transport) dial(ctx context.Context) (net.Conn, error) {
@@ -155,8 +155,8 @@ func (c *connection) cut(cause error) {
 	c.fail(cause)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.socket != nil {
-		_ = c.socket.Cut()
+	if socket := c.socket.Load(); socket != nil {
+		_ = socket.Cut()
 	}
 }
 

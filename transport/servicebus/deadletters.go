@@ -239,11 +239,33 @@ func (q *deadLetters) Send(ctx context.Context, letters []*deadletter.Letter) er
 		restore(out, l)
 		messages[i] = out
 	}
-	err := q.t.send(ctx, q.retries, messages...)
+	var group errgroup.Group
+	for _, part := range apart(messages) {
+		group.Go(func() error { return q.t.send(ctx, q.retries, part...) })
+	}
+	err := group.Wait()
 	if q.hasRetryQueue() && errors.Is(err, transport.ErrNotFound) {
 		return fmt.Errorf("%w; only a retry queue can reach one subscription, so create it and restart the workers, or use the worker's Replay", err)
 	}
 	return err
+}
+
+// apart splits many messages into a few parts that can be sent at once. Those of a key stay together, in order.
+func apart(messages []*outgoing) [][]*outgoing {
+	const least, most = 500, 8
+	parts, byKey := make([][]*outgoing, min((len(messages)+least-1)/least, most)), map[string]int{}
+	for i, m := range messages {
+		key := value(m.Properties.GroupID)
+		part, seen := byKey[key]
+		if !seen {
+			part = i * len(parts) / len(messages)
+		}
+		if key != "" {
+			byKey[key] = part
+		}
+		parts[part] = append(parts[part], m)
+	}
+	return parts
 }
 
 func restore(m *outgoing, l *deadletter.Letter) {

@@ -51,14 +51,20 @@ func (d disposition) once(ctx context.Context, link settler, m *azservicebus.Rec
 // lock token through the management link, for as long as the connection's life lasts:
 // on a dead connection the SDK only sleeps, which looks like a timeout.
 func dispose(ctx, life context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage, d disposition) error {
-	again := func(err error) bool {
-		return life.Err() == nil && (tooLarge(err) || errors.Is(err, context.DeadlineExceeded))
-	}
 	err := d.once(ctx, link, m)
-	if err == nil || ctx.Err() != nil || !again(err) {
+	if err == nil || ctx.Err() != nil || !worthAgain(life, err) {
 		return err
 	}
+	return disposeByToken(ctx, life, link, m, d)
+}
+
+func disposeByToken(ctx, life context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage, d disposition) error {
+	again := func(err error) bool { return worthAgain(life, err) }
 	return persist(ctx, again, func() error { return d.once(ctx, link, byToken(m.LockToken)) })
+}
+
+func worthAgain(life context.Context, err error) bool {
+	return life.Err() == nil && (tooLarge(err) || errors.Is(err, context.DeadlineExceeded))
 }
 
 func byToken(token [16]byte) *azservicebus.ReceivedMessage {

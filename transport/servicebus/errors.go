@@ -33,7 +33,7 @@ func explain(err error, needs right, entity fmt.Stringer) error {
 		return fmt.Errorf("servicebus: %s: %w; check the key or identity, and grant it %s: %w", entity, transport.ErrUnauthorized, needs, brief(err))
 	case hasCode(err, azservicebus.CodeNotFound), hasCondition(err, amqp.ErrCondNotFound), hasStatus(err, http.StatusNotFound):
 		return fmt.Errorf("servicebus: %s: %w; check the name, or create it with `settle provision`", entity, transport.ErrNotFound)
-	case hasCode(err, azservicebus.CodeLockLost):
+	case lockLost(err):
 		return fmt.Errorf("servicebus: %s: %w", entity, transport.ErrLeaseLost)
 	}
 	return fmt.Errorf("servicebus: %s: %w", entity, brief(err))
@@ -69,6 +69,10 @@ func hasStatus(err error, status int) bool {
 
 // notAllowed is, among others, the answer to a plain receiver on an entity that has sessions.
 func notAllowed(err error) bool { return hasCondition(err, amqp.ErrCondNotAllowed) }
+
+func lockLost(err error) bool {
+	return hasCode(err, azservicebus.CodeLockLost) || hasCondition(err, "com.microsoft:message-lock-lost")
+}
 
 func sessionTaken(err error) bool { return hasCondition(err, "com.microsoft:session-cannot-be-locked") }
 

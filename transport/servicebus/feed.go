@@ -1,12 +1,15 @@
 package servicebus
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
@@ -14,7 +17,16 @@ import (
 // maxCredit stays clear of [tap.NoCredit].
 const maxCredit = 4096
 
-var errLinkLost = errors.New("the link was lost")
+var (
+	errLinkLost  = errors.New("the link was lost")
+	errOutOfStep = errors.New("the SDK did not hand over the messages that the broker sent")
+)
+
+// An arrival is a message of a feed.
+type arrival struct {
+	message  *azservicebus.ReceivedMessage
+	delivery tap.Delivery
+}
 
 // A feed makes a stream of the SDK's batch receive, so that credit can be added at
 // any time and a message is passed on as it arrives.
@@ -23,9 +35,10 @@ var errLinkLost = errors.New("the link was lost")
 // round trip and lets later messages overtake. So the feed stops that after each
 // call, and the tap holds messages back until the feed is ready for exactly that many.
 type feed struct {
-	link *azservicebus.Receiver // the only one on its connection
+	conn *connection
+	link *azservicebus.Receiver // the only one on conn
 
-	arriving chan int
+	arriving chan []tap.Delivery
 	wanted   chan struct{}
 	revoked  chan struct{}
 	done     chan struct{}
@@ -33,7 +46,7 @@ type feed struct {
 	ready chan struct{}
 
 	mu       sync.Mutex
-	queue    []*azservicebus.ReceivedMessage
+	queue    []arrival
 	taken    int64 // messages that ever arrived
 	allowed  int64 // what taken may reach
 	granted  int64 // what the broker was told
@@ -42,14 +55,14 @@ type feed struct {
 
 func newFeed() *feed {
 	signal := func() chan struct{} { return make(chan struct{}, 1) }
-	return &feed{arriving: make(chan int), wanted: signal(), revoked: signal(), ready: signal(), done: make(chan struct{})}
+	return &feed{arriving: make(chan []tap.Delivery), wanted: signal(), revoked: signal(), ready: signal(), done: make(chan struct{})}
 }
 
 func (f *feed) hooks() tap.Hooks {
 	return tap.Hooks{
-		Arriving: func(n int) {
+		Arriving: func(deliveries []tap.Delivery) {
 			select {
-			case f.arriving <- n:
+			case f.arriving <- deliveries:
 			case <-f.done:
 			}
 		},
@@ -59,6 +72,7 @@ func (f *feed) hooks() tap.Hooks {
 
 // attach opens the link, on a connection that has the feed's hooks. Run must follow if it succeeds.
 func (f *feed) attach(ctx context.Context, conn *connection, e entity, mode azservicebus.ReceiveMode) error {
+	f.conn = conn
 	defer conn.within(ctx)()
 	err := persist(ctx, throttled, func() (err error) {
 		f.link, err = e.attach(ctx, conn.client, mode)
@@ -82,8 +96,8 @@ func (f *feed) run(ctx context.Context) error {
 	var err error
 	for err == nil {
 		select {
-		case n := <-f.arriving:
-			err = f.take(ctx, n)
+		case deliveries := <-f.arriving:
+			err = f.take(ctx, deliveries)
 		case <-f.wanted:
 			err = f.grant(ended)
 		case <-check.C:
@@ -95,14 +109,14 @@ func (f *feed) run(ctx context.Context) error {
 	return err
 }
 
-func (f *feed) take(ctx context.Context, n int) error {
-	if n == 0 {
+func (f *feed) take(ctx context.Context, deliveries []tap.Delivery) error {
+	if len(deliveries) == 0 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	got, err := f.receive(ctx, n)
-	if err == nil && got < n {
+	got, err := f.receive(ctx, len(deliveries), deliveries)
+	if err == nil && got < len(deliveries) {
 		return errLinkLost
 	}
 	return err
@@ -119,7 +133,7 @@ func (f *feed) grant(ended context.Context) error {
 	if credit <= 0 {
 		return nil
 	}
-	switch got, err := f.receive(ended, credit); {
+	switch got, err := f.receive(ended, credit, nil); {
 	case errors.Is(err, context.Canceled):
 		return nil
 	case err == nil && got == 0:
@@ -129,17 +143,25 @@ func (f *feed) grant(ended context.Context) error {
 	}
 }
 
-func (f *feed) receive(ctx context.Context, n int) (int, error) {
+// receive asks the SDK for n messages, and queues them if they are those that the tap announced.
+func (f *feed) receive(ctx context.Context, n int, announced []tap.Delivery) (int, error) {
 	messages, err := guarded(func() ([]*azservicebus.ReceivedMessage, error) {
 		return f.link.ReceiveMessages(ctx, n, &azservicebus.ReceiveMessagesOptions{TimeAfterFirstMessage: callTimeout})
 	})
 	// The SDK stops releasing before it finds the count invalid.
 	_, _ = f.link.ReceiveMessages(ctx, 0, nil)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.queue = slices.Grow(f.queue, len(messages))
+	for i, m := range messages {
+		var tag [16]byte
+		if copy(tag[:], m.RawAMQPMessage.DeliveryTag); i >= len(announced) || tag != announced[i].Tag {
+			return i, errOutOfStep
+		}
+		f.queue = append(f.queue, arrival{m, announced[i]})
+		f.taken++
+	}
 	if len(messages) > 0 {
-		f.mu.Lock()
-		f.queue = append(f.queue, messages...)
-		f.taken += int64(len(messages))
-		f.mu.Unlock()
 		nudge(f.ready)
 	}
 	return len(messages), err
@@ -158,7 +180,7 @@ func (f *feed) want(n int) {
 }
 
 // drain returns what has arrived, in order.
-func (f *feed) drain() []*azservicebus.ReceivedMessage {
+func (f *feed) drain() []arrival {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	messages := f.queue
@@ -191,7 +213,38 @@ func (f *feed) catchUp(ctx context.Context) {
 	_ = ping(ctx, f.link)
 	// The answer came after the last messages, but the feed may still be taking them.
 	select {
-	case f.arriving <- 0:
+	case f.arriving <- nil:
 	case <-f.done:
 	}
+}
+
+// complete gives nil for each message that the broker confirms it has removed. Those that
+// the link leaves in doubt, or refuses for any cause but a lost lock, go again by lock token.
+func (f *feed) complete(ctx, life context.Context, arrivals []arrival) []error {
+	deliveries := make([]tap.Delivery, len(arrivals))
+	for i, a := range arrivals {
+		deliveries[i] = a.delivery
+	}
+	onLink, cancel := context.WithTimeout(ctx, settleTimeout)
+	defer cancel()
+	errs := f.conn.socket.Load().Accept(onLink, deliveries)
+	if !slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+		return errs
+	}
+
+	var again errgroup.Group
+	again.SetLimit(maxOverlap)
+	for i, err := range errs {
+		if err == nil || lockLost(err) {
+			continue
+		}
+		again.Go(func() error {
+			if errs[i] = cmp.Or(ctx.Err(), context.Cause(f.conn.life), context.Cause(life)); errs[i] == nil {
+				errs[i] = disposeByToken(ctx, life, f.link, arrivals[i].message, complete)
+			}
+			return nil
+		})
+	}
+	_ = again.Wait()
+	return errs
 }

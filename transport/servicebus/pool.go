@@ -74,7 +74,7 @@ func (p *pool[L]) try(ctx context.Context, e entity, fn func(context.Context, L)
 	case err == nil:
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case !throttled(err) && !tooLarge(err) && !hasCode(err, azservicebus.CodeLockLost) && p.forget(e, l):
+	case !throttled(err) && !tooLarge(err) && !lockLost(err) && p.forget(e, l):
 		_ = l.link.Close(ctx)
 	}
 	return err

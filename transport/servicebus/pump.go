@@ -136,7 +136,8 @@ func (p *pump) admit(ctx context.Context, sink transport.Sink) {
 	bytes := p.r.bytesLeft()
 	p.largest -= p.largest / 8
 	for ; len(messages) > 0; messages = messages[1:] {
-		c := p.r.receiptFor(p.entity, p, messages[0])
+		c := p.r.receiptFor(p.entity, p, messages[0].message)
+		c.onWire = messages[0].delivery
 		p.seen, p.largest = min(p.seen+1, maxCredit), max(p.largest, c.size)
 		if !p.r.ReceiveAndDelete && (bytes <= 0 || !p.screen(c)) {
 			break
@@ -158,7 +159,7 @@ func (p *pump) admit(ctx context.Context, sink transport.Sink) {
 
 // turnAway gives messages back until the credit that is out brings no more. One that
 // stayed on its way would overtake the others, or be here when a suspect runs.
-func (p *pump) turnAway(intake context.Context, messages []*azservicebus.ReceivedMessage) {
+func (p *pump) turnAway(intake context.Context, messages []arrival) {
 	for len(messages) > 0 {
 		ctx, cancel := context.WithTimeout(p.r.life, closeTimeout)
 		p.giveBack(ctx, messages)
@@ -183,12 +184,12 @@ func holdAll(receipts []*receipt) (release func()) {
 	}
 }
 
-func (p *pump) giveBack(ctx context.Context, messages []*azservicebus.ReceivedMessage) {
+func (p *pump) giveBack(ctx context.Context, messages []arrival) {
 	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
 	defer cancel()
 	var all sync.WaitGroup
-	for _, m := range messages {
-		all.Go(func() { _ = abandon(nil)(ctx, p.feed.link, m) })
+	for _, a := range messages {
+		all.Go(func() { _ = abandon(nil)(ctx, p.feed.link, a.message) })
 	}
 	all.Wait()
 }
@@ -258,6 +259,16 @@ func (p *pump) waits(c *receipt) {
 
 func (p *pump) dispose(ctx context.Context, c *receipt, d disposition) error {
 	return dispose(ctx, p.r.life, p.feed.link, c.message, d)
+}
+
+func (p *pump) complete(ctx context.Context, c *receipt) error { return p.completeAll(ctx, c)[0] }
+
+func (p *pump) completeAll(ctx context.Context, receipts ...*receipt) []error {
+	arrivals := make([]arrival, len(receipts))
+	for i, c := range receipts {
+		arrivals[i] = arrival{c.message, c.onWire}
+	}
+	return p.feed.complete(ctx, p.r.life, arrivals)
 }
 
 func (p *pump) release(ctx context.Context, c *receipt, mark *transport.Mark) error {

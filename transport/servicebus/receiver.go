@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
+	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
 var errReceiverClosed = errors.New("the receiver is closed")
@@ -103,6 +104,7 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 type receipt struct {
 	delivery transport.Delivery
 	message  *azservicebus.ReceivedMessage
+	onWire   tap.Delivery // zero in a session
 	lease    *transport.Lease
 	holder   holder
 	entity   entity
@@ -122,6 +124,8 @@ func (c *receipt) Lease() *transport.Lease { return c.lease }
 type holder interface {
 	// dispose applies d, and returns an error only if the message's fate is unknown.
 	dispose(ctx context.Context, c *receipt, d disposition) error
+	// complete is dispose for a completion.
+	complete(ctx context.Context, c *receipt) error
 	// release gives the message back, without spending a delivery if there is no mark.
 	release(ctx context.Context, c *receipt, mark *transport.Mark) error
 	// marks returns nil if there is nowhere to keep them.

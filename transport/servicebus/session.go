@@ -176,6 +176,8 @@ func (s *session) gone(*receipt) {
 	nudge(s.settled)
 }
 
+func (s *session) complete(ctx context.Context, c *receipt) error { return s.dispose(ctx, c, complete) }
+
 // dispose has one try, since a session's messages cannot be settled by token.
 func (s *session) dispose(ctx context.Context, c *receipt, d disposition) error {
 	nudge(s.settling)

@@ -7,8 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
-
 	"github.com/settle/settle/transport"
 )
 
@@ -17,30 +15,60 @@ var (
 	errOutOfOrder = errors.New("servicebus: an earlier message with this key could not be settled")
 )
 
-// Settle overlaps the settlements of different keys, since the SDK waits for the broker on each.
+// Settle overlaps the settlements of different keys, since each waits for the broker.
+// Completions that wait for no other share one call to their link.
 func (r *receiver) Settle(ctx context.Context, settlements []transport.Settlement) {
-	var all sync.WaitGroup
 	keys := chains(len(settlements), func(i int) string {
 		if !r.plan.Ordered {
 			return ""
 		}
 		return settlements[i].Delivery.Message.Key
 	})
-	for i, chain := range keys {
-		if i == len(keys)-1 {
-			r.settleInOrder(ctx, settlements, chain)
+	var tasks []func()
+	together := map[*pump][]*transport.Settlement{}
+	for _, chain := range keys {
+		s := &settlements[chain[0]]
+		c := receiptOf(s)
+		p, plain := c.holder.(*pump)
+		if plain && len(chain) == 1 && s.Action == transport.Complete && !r.ReceiveAndDelete && c.lease.Err() == nil && !c.settling.Swap(true) {
+			together[p] = append(together[p], s)
 		} else {
-			all.Go(func() { r.settleInOrder(ctx, settlements, chain) })
+			tasks = append(tasks, func() { r.settleInOrder(ctx, settlements, chain) })
+		}
+	}
+	for p, completions := range together {
+		tasks = append(tasks, func() { r.completeTogether(ctx, p, completions) })
+	}
+
+	var all sync.WaitGroup
+	for i, task := range tasks {
+		if i == len(tasks)-1 {
+			task()
+		} else {
+			all.Go(task)
 		}
 	}
 	all.Wait()
+}
+
+func receiptOf(s *transport.Settlement) *receipt { return s.Delivery.Receipt.(*receipt) }
+
+func (r *receiver) completeTogether(ctx context.Context, p *pump, settlements []*transport.Settlement) {
+	receipts := make([]*receipt, len(settlements))
+	for i, s := range settlements {
+		receipts[i] = receiptOf(s)
+	}
+	for i, err := range p.completeAll(ctx, receipts...) {
+		settlements[i].Err = r.disposed(receipts[i], err)
+		r.dropIfLost(receipts[i], settlements[i].Err)
+	}
 }
 
 func (r *receiver) settleInOrder(ctx context.Context, settlements []transport.Settlement, chain []int) {
 	failed := false
 	for _, i := range chain {
 		s := &settlements[i]
-		c := s.Delivery.Receipt.(*receipt)
+		c := receiptOf(s)
 		switch s.Err = c.lease.Err(); {
 		case s.Err != nil:
 		case c.settling.Load():
@@ -52,11 +80,15 @@ func (r *receiver) settleInOrder(ctx context.Context, settlements []transport.Se
 			s.Err = r.settle(ctx, c, s)
 		}
 		failed = failed || s.Err != nil
-		if errors.Is(s.Err, transport.ErrLeaseLost) {
-			c.lease.Lose(s.Err)
-			r.t.survived.add(c)
-			r.forget(c)
-		}
+		r.dropIfLost(c, s.Err)
+	}
+}
+
+func (r *receiver) dropIfLost(c *receipt, err error) {
+	if errors.Is(err, transport.ErrLeaseLost) {
+		c.lease.Lose(err)
+		r.t.survived.add(c)
+		r.forget(c)
 	}
 }
 
@@ -85,10 +117,15 @@ func (r *receiver) settle(ctx context.Context, c *receipt, s *transport.Settleme
 	case s.Action == transport.DeadLetter:
 		err = r.deadLetter(ctx, c, s.Copy)
 	default:
-		err = c.holder.dispose(ctx, c, complete)
+		err = c.holder.complete(ctx, c)
 	}
+	return r.disposed(c, err)
+}
+
+// disposed takes the result of giving a message up, and returns that of its settlement.
+func (r *receiver) disposed(c *receipt, err error) error {
 	if err != nil {
-		if !hasCode(err, azservicebus.CodeLockLost) {
+		if !lockLost(err) {
 			r.strand(c)
 		}
 		return lost(err, c.entity)

@@ -5,7 +5,7 @@
 //   - It says when messages are about to arrive, and when the broker ends a link.
 //   - It turns an abandon without properties into a release, which the broker does
 //     not count as a delivery, and a grant of [NoCredit] into a grant of none.
-//   - It joins small writes.
+//   - It completes many messages in one call, and joins small writes.
 package tap
 
 import (
@@ -35,9 +35,9 @@ const (
 
 // Hooks tell the owner of a [Conn] what happens on it. Any may be nil.
 type Hooks struct {
-	// Arriving is called before n messages are passed to the SDK, and holds them,
+	// Arriving is called before messages are passed to the SDK, and holds them,
 	// with all else that the broker sent, until it returns.
-	Arriving func(n int)
+	Arriving func([]Delivery)
 	// Detached is called when the broker ends or refuses a link with an error.
 	Detached func(*amqp.Error)
 	// Revoked is called once a grant of [NoCredit] is ahead of all later writes.
@@ -53,13 +53,22 @@ type Conn struct {
 
 	in      []byte // the start of a frame
 	out     bytes.Buffer
-	partial map[linkID][]byte // messages that span frames
+	partial map[linkID]partial
+	arrived []Delivery // in the read that is being passed on
 
 	mu      sync.Mutex
 	changed sync.Cond
 	unsent  []byte
 	err     error
 	flushed chan struct{}
+	// sessions are by the broker's channel. Only the reader changes the map.
+	sessions map[uint16]*session
+}
+
+// A partial is a message that spans frames.
+type partial struct {
+	Delivery
+	payload []byte
 }
 
 type linkID struct {
@@ -69,7 +78,7 @@ type linkID struct {
 
 // New takes over socket.
 func New(socket net.Conn, hooks Hooks) *Conn {
-	c := &Conn{Conn: socket, hooks: hooks, partial: map[linkID][]byte{}, flushed: make(chan struct{})}
+	c := &Conn{Conn: socket, hooks: hooks, partial: map[linkID]partial{}, sessions: map[uint16]*session{}, flushed: make(chan struct{})}
 	c.changed.L = &c.mu
 	go c.flush()
 	return c
@@ -92,7 +101,7 @@ func (c *Conn) fill() error {
 	if n == 0 {
 		return err
 	}
-	rest, messages := c.in[:len(c.in)+n], 0
+	rest := c.in[:len(c.in)+n]
 	for len(rest) >= frameHeader {
 		size := int(binary.BigEndian.Uint32(rest))
 		if bytes.HasPrefix(rest, []byte("AMQP")) { // a protocol header
@@ -104,50 +113,66 @@ func (c *Conn) fill() error {
 		if size > len(rest) {
 			break
 		}
-		if c.pass(rest[:size]) {
-			messages++
-		}
+		c.pass(rest[:size])
 		rest = rest[size:]
 	}
 	c.in = append(c.in[:0], rest...)
-	if messages > 0 && c.hooks.Arriving != nil {
-		c.hooks.Arriving(messages)
+	if len(c.arrived) > 0 && c.hooks.Arriving != nil {
+		c.hooks.Arriving(slices.Clone(c.arrived))
 	}
+	c.arrived = c.arrived[:0]
 	return nil
 }
 
-// pass moves a frame to c.out, and reports whether it ends a message of a queue or subscription.
-func (c *Conn) pass(frame []byte) bool {
+// pass moves a frame to c.out.
+func (c *Conn) pass(frame []byte) {
 	code, list, payload := performative(frame)
+	channel := binary.BigEndian.Uint16(frame[6:])
+	if code == codeTransfer {
+		c.passTransfer(channel, frame[:len(frame)-len(payload)], list, payload)
+		return
+	}
 	if code == codeDetach && c.hooks.Detached != nil {
-		if _, cause := described(field(list, 2)); cause != nil {
-			c.hooks.Detached(&amqp.Error{Condition: amqp.ErrCond(text(field(cause, 0))), Description: string(text(field(cause, 1)))})
+		if cause := errorIn(field(list, 2)); cause != nil {
+			c.hooks.Detached(cause)
 		}
 	}
-	if code != codeTransfer {
-		c.out.Write(frame)
-		return false
+	if c.hooks.Arriving != nil {
+		c.track(channel, code, list)
 	}
+	c.out.Write(frame)
+}
 
-	// A message is mended whole, so its last frame carries all of it and the others
-	// go empty. They cannot be left out, since the session counts frames.
-	head, numbered := frame[:len(frame)-len(payload)], false
-	link := linkID{binary.BigEndian.Uint16(frame[6:]), number(field(list, 0))}
-	earlier := c.partial[link]
-	delete(c.partial, link)
-	switch more, aborted := isTrue(field(list, 5)), isTrue(field(list, 9)); {
+// passTransfer mends a message whole, so its last frame carries all of it and the others
+// go empty. They cannot be left out, since the session counts frames.
+func (c *Conn) passTransfer(channel uint16, head, list, payload []byte) {
+	var f [10][]byte
+	fields(list, f[:])
+	link := linkID{channel, number(f[0])}
+	m, continued := c.partial[link]
+	if continued {
+		delete(c.partial, link)
+	} else {
+		m.id, m.session = uint32(number(f[1])), c.sessions[channel]
+		copy(m.Tag[:], octets(f[2]))
+	}
+	numbered := false
+	switch more, aborted := isTrue(f[5]), isTrue(f[9]); {
 	case aborted:
 	case more:
-		c.partial[link], payload = append(earlier, payload...), nil
-	case earlier != nil:
-		payload, numbered = mend(append(earlier, payload...))
+		m.payload, payload = append(m.payload, payload...), nil
+		c.partial[link] = m
+	case continued:
+		payload, numbered = mend(append(m.payload, payload...))
 	default:
 		payload, numbered = mend(payload)
+	}
+	if numbered {
+		c.arrived = append(c.arrived, m.Delivery)
 	}
 	c.out.Write(binary.BigEndian.AppendUint32(c.out.AvailableBuffer(), uint32(len(head)+len(payload))))
 	c.out.Write(head[4:])
 	c.out.Write(payload)
-	return numbered
 }
 
 func (c *Conn) Write(frame []byte) (int, error) {
@@ -165,12 +190,18 @@ func (c *Conn) Write(frame []byte) (int, error) {
 	return len(frame), nil
 }
 
-// rewrite changes an outgoing frame in place.
+// rewrite changes an outgoing frame in place, or notes what it ends.
 func (c *Conn) rewrite(frame []byte) {
 	switch code, list, _ := performative(frame); code {
 	case codeDisposition:
 		if state := field(list, 4); bytes.Equal(state, []byte{typeDescribed, typeSmallUlong, codeModified, typeList0}) {
 			state[2] = codeReleased
+		}
+	case codeDetach, codeEnd, codeClose:
+		for _, s := range c.sessions {
+			if code == codeClose || s.channel == binary.BigEndian.Uint16(frame[6:]) {
+				s.end()
+			}
 		}
 	case codeFlow:
 		if credit := field(list, 6); number(credit) == NoCredit {
@@ -218,6 +249,11 @@ func (c *Conn) end(err error) {
 	c.mu.Unlock()
 	if c.hooks.Ended != nil {
 		c.hooks.Ended(err)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range c.sessions {
+		s.end()
 	}
 }
 

@@ -66,7 +66,7 @@ func TestMessagesComeWholeAndCountedHoweverTheyAreCut(t *testing.T) {
 		input := slices.Concat([]byte("AMQP\x00\x01\x00\x00"), transfer(1, true, sound[:a]), transfer(2, true, flawed[:b]), transfer(1, false, sound[a:]), transfer(2, false, flawed[b:]))
 
 		announced := 0
-		output := play(input, rapid.IntRange(1, len(input)).Draw(t, "piece"), Hooks{Arriving: func(n int) { announced += n }})
+		output := play(input, rapid.IntRange(1, len(input)).Draw(t, "piece"), Hooks{Arriving: func(d []Delivery) { announced += len(d) }})
 		var payloads [][]byte
 		for rest := output[frameHeader:]; len(rest) > 0; {
 			size := binary.BigEndian.Uint32(rest)

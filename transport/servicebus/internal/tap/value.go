@@ -7,10 +7,15 @@ import (
 
 // Descriptors and type constructors of AMQP 1.0.
 const (
+	codeBegin       = 0x11
 	codeFlow        = 0x13
 	codeTransfer    = 0x14
 	codeDisposition = 0x15
 	codeDetach      = 0x16
+	codeEnd         = 0x17
+	codeClose       = 0x18
+	codeAccepted    = 0x24
+	codeRejected    = 0x25
 	codeReleased    = 0x26
 	codeModified    = 0x27
 
@@ -24,16 +29,20 @@ const (
 	typeDescribed  = 0x00
 	typeNull       = 0x40
 	typeTrue       = 0x41
+	typeUint0      = 0x43
 	typeList0      = 0x45
+	typeSmallUint  = 0x52
 	typeSmallUlong = 0x53
 	typeSmallLong  = 0x55
 	typeBool       = 0x56
+	typeUint       = 0x70
 	typeChar       = 0x73
 	typeDecimal32  = 0x74
 	typeLong       = 0x81
 	typeTimestamp  = 0x83
 	typeDecimal64  = 0x84
 	typeDecimal128 = 0x94
+	typeBinary8    = 0xa0
 	typeString8    = 0xa1
 	typeSymbol8    = 0xa3
 	typeBinary32   = 0xb0
@@ -96,6 +105,14 @@ func field(list []byte, index int) (value []byte) {
 	return value
 }
 
+// fields fills into with the first elements of a list, and nil for those that it lacks.
+func fields(list []byte, into [][]byte) {
+	rest := content(list)
+	for i := range into {
+		into[i], rest = split(rest)
+	}
+}
+
 // entries yields the keys and values of a map.
 func entries(m []byte) iter.Seq2[[]byte, []byte] {
 	return func(yield func(key, value []byte) bool) {
@@ -155,12 +172,24 @@ func text(v []byte) []byte {
 	return nil
 }
 
+// octets returns the bytes of a binary value, and nil for any other.
+func octets(v []byte) []byte {
+	switch {
+	case len(v) == 0:
+	case v[0] == typeBinary8:
+		return v[2:]
+	case v[0] == typeBinary32:
+		return v[5:]
+	}
+	return nil
+}
+
 func appendSized(b []byte, constructor byte, data []byte) []byte {
 	return append(binary.BigEndian.AppendUint32(append(b, constructor), uint32(len(data))), data...)
 }
 
 // appendSection adds a section that holds a list or map of count encoded values.
 func appendSection(b []byte, code, constructor byte, count int, values []byte) []byte {
-	b = append(b, typeDescribed, typeSmallUlong, code)
-	return appendSized(b, constructor, append(binary.BigEndian.AppendUint32(nil, uint32(count)), values...))
+	b = binary.BigEndian.AppendUint32(append(b, typeDescribed, typeSmallUlong, code, constructor), uint32(4+len(values)))
+	return append(binary.BigEndian.AppendUint32(b, uint32(count)), values...)
 }
