@@ -26,8 +26,6 @@ type slot struct {
 	tag      uint64
 	received time.Time
 	done     bool // guarded by acks.mu
-	// last is the message, if returning it may delete it. Once held, acks.mu guards it.
-	last *envelope
 }
 
 // acks coalesces a channel's acknowledgements: one frame for the finished
@@ -180,16 +178,10 @@ func (a *acks) abandon() int {
 	return n
 }
 
-// takeLast gives, once each, the unfinished messages that a return may delete.
-func (a *acks) takeLast() (envelopes []*envelope) {
+func (a *acks) isDone(s *slot) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, s := range a.held {
-		if s.last != nil && !s.done {
-			envelopes, s.last = append(envelopes, s.last), nil
-		}
-	}
-	return envelopes
+	return s.done
 }
 
 // pause holds back acks, and so the broker's credit, until resume.

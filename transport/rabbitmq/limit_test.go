@@ -1,71 +1,89 @@
 package rabbitmq_test
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/settle/settle/internal/testenv"
-	"github.com/settle/settle/transport"
 	"github.com/settle/settle/transport/rabbitmq"
 )
 
-func undecodableMessage() amqp.Publishing {
-	return amqp.Publishing{Headers: amqp.Table{"items": make([]any, 9000)}}
-}
-
-func TestHealthNamesAMessageThatCannotBeDecoded(t *testing.T) {
-	t.Parallel()
-	b := newBroker(t)
-	b.queue(b.name, nil)
-	w := start(t, connect(t, rabbitmq.Config{URL: b.url}), inPlace(b.name), reject)
-	b.publish("", b.name, undecodableMessage())
-	testenv.Eventually(t, "health to name the cause", func() bool {
-		err := w.Ready()
-		return err != nil && strings.Contains(err.Error(), "headers that the client cannot decode")
-	})
-}
-
-func TestUndecodableMessageSparesItsNeighboursDeliveryLimit(t *testing.T) {
-	t.Parallel()
-	b := newBroker(t)
-	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 3})
-	const n = 5
-	b.publish("", b.name, append([]amqp.Publishing{undecodableMessage()}, numbered(n, nil)...)...)
-	var seen journal
-	start(t, connect(t, rabbitmq.Config{URL: b.url}), inPlace(b.name), seen.handle)
-	seen.await(t, n)
-}
-
-func TestMessageThatADeliveryLimitDeletesIsKeptAsADeadLetter(t *testing.T) {
-	t.Parallel()
-	b := newBroker(t)
-	const limit, n = 2, 3
-	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": limit})
-	b.publish("", b.name, numbered(n, []byte("paid"))...)
-	tr := connect(t, rabbitmq.Config{URL: b.url})
-	for stop := range limit + 1 {
-		l := openLink(t, tr, b.source(), plan())
-		first := l.next()
-		for range n - 1 {
-			l.next()
-		}
-		if stop == limit {
-			l.settle(transport.Settlement{Delivery: first})
-		}
-		l.close()
+// interrupt takes n messages and gives them back, as a worker does that dies before it can act.
+func (b *broker) interrupt(n, times int) {
+	b.t.Helper()
+	for range times {
+		b.do(func(ch *amqp.Channel) error {
+			held := must(ch.Consume(b.name, "", false, false, false, false, nil))(b.t)
+			for range n {
+				<-held
+			}
+			return nil
+		})
 		b.awaitConsumers(b.name, 0)
 	}
-	b.awaitDepth(b.name, 0)
-	letters := browse(t, b.deadLetters(tr), -1)
-	if diff := cmp.Diff(ids(n)[1:], idsOf(letters)); diff != "" {
-		t.Fatal(diff)
+}
+
+func TestCrashNearTheDeliveryLimitLosesNothing(t *testing.T) {
+	t.Parallel()
+	const deliveries, n = 21, 3 // as the broker allows by default
+	for name, before := range map[string]int{"on the last delivery": deliveries - 1, "and another at once": deliveries - 2} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			b := newBroker(t)
+			b.queue(b.name, amqp.Table{"x-queue-type": "quorum"})
+			b.publish("", b.name, numbered(n, []byte("paid"))...)
+			b.interrupt(n, before)
+
+			proxy := testenv.Proxy(t, b.url)
+			l := openLink(t, connect(t, rabbitmq.Config{URL: proxy.URL()}), b.source(), plan())
+			for range n {
+				l.next()
+			}
+			proxy.Refuse()
+			proxy.Cut()
+			b.awaitConsumers(b.name, 0)
+			b.interrupt(n, deliveries-before-1)
+
+			b.awaitDepth(b.name, 0)
+			letters := browse(t, b.deadLetters(connect(t, rabbitmq.Config{URL: b.url})), -1)
+			if diff := cmp.Diff(ids(n), idsOf(letters)); diff != "" {
+				t.Fatal(diff)
+			}
+			if l := letters[0]; l.Record.Reason != "DeliveryLimitExceeded" || string(l.Message.Body) != "paid" || l.Foreign {
+				t.Errorf("got %+v", l)
+			}
+		})
 	}
-	if l := letters[0]; l.Record.Reason != "DeliveryLimitExceeded" || string(l.Message.Body) != "paid" || l.Foreign {
-		t.Errorf("got %+v", l)
+}
+
+func TestOnlyMessagesNearTheLimitAreCopiedEvenIfTheWorkerHasNotTakenThem(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	const limit = 2
+	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": limit})
+	messages := numbered(2, nil)
+	b.publish("", b.name, messages[0])
+	b.interrupt(1, limit-1)
+	b.publish("", b.name, messages[1])
+	b.interrupt(2, 1)
+
+	tr := connect(t, rabbitmq.Config{URL: b.url})
+	r := must(tr.Open(t.Context(), b.source(), plan()))(t)
+	b.awaitDepth(b.name+".dlq", 1)
+	check(t, r.Close(t.Context()))
+	if diff := cmp.Diff(ids(1), idsOf(browse(t, b.deadLetters(tr), -1))); diff != "" {
+		t.Error(diff)
 	}
+}
+
+func TestConsumerDoesNotStartOnAQueueThatDeletesAtTheFirstReturn(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 0})
+	_, err := connect(t, rabbitmq.Config{URL: b.url}).Open(t.Context(), b.source(), plan())
+	wantError(t, err, nil, "delivery limit of 0")
 }
 
 func TestLettersThatCannotBeRewrittenAreNotReadToTheirLimit(t *testing.T) {

@@ -54,10 +54,10 @@ func (r *receiver) start(ctx context.Context) error {
 		r.history.update(func(h *facts) { h.args, h.sharing = s.args, cmp.Or(r.topology.sharing(s.args), h.sharing) })
 	}
 	r.dead, r.args = s.dead, s.args
-	limit, limited := s.args.deliveryLimit(r.conn.major())
-	if r.fatalReturn = -1; limited && !s.args.has(argDeadExchange) && !r.topology.DeadLetter.Reject {
-		r.fatalReturn = limit
+	if r.rescuer, err = newRescuer(r); err != nil {
+		return err
 	}
+	_, limited := s.args.deliveryLimit(r.conn.major())
 	r.wary = known.undecodable && limited
 	r.history.update(func(h *facts) { h.undecodable = false })
 	// Several batches of copies may wait for their confirms at once.
@@ -80,6 +80,9 @@ func (r *receiver) start(ctx context.Context) error {
 	r.history.update(func(h *facts) { h.opened = s.noRetry == nil && s.noMarks == nil })
 	if r.marks != nil {
 		r.conn.spawn(func() { r.marks.keepStoring(r.lease.Context()) })
+	}
+	if r.rescuer != nil {
+		r.conn.spawn(func() { r.rescuer.keepStoring(r.lease.Context()) })
 	}
 	return nil
 }

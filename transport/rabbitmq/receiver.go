@@ -29,9 +29,8 @@ type receiver struct {
 	marks     *marks // nil without Traits.Marks
 	// wary is set on a link that takes one message at a time for a while, so that one
 	// which breaks the connection does not spend its neighbours' delivery limit.
-	wary bool
-	// fatalReturn is the delivery count at which a return may delete a message, or -1.
-	fatalReturn int64
+	wary    bool
+	rescuer *rescuer
 
 	active   bell           // rung when messages are delivered
 	tuning   sync.WaitGroup // the goroutine that has the use of the feed
@@ -51,8 +50,8 @@ func (r *receiver) prepare(c *receipt) {
 	c.lease = r.lease
 	c.ownDeath = r.topology.isRetryQueue(c.lastDeath().Queue)
 	c.delivery.Message = c.message()
-	if c.deliveries() == r.fatalReturn {
-		c.last = new(c.envelope)
+	if c.delivery.Redelivered {
+		r.rescuer.consider(c)
 	}
 	if c.Expiration != "" {
 		// The broker does not say how much is left, so this errs on the late side.
@@ -138,6 +137,7 @@ func (r *receiver) forward(ctx context.Context, sink transport.Sink) {
 		if taken = r.inbox.take(taken[:0], room); len(taken) == 0 {
 			continue
 		}
+		r.rescuer.store(ctx) // before a handler can kill the process
 		if r.marks != nil {
 			if err := r.marks.recall(ctx, taken); ctx.Err() != nil {
 				return
@@ -245,7 +245,7 @@ func (r *receiver) shutDown(ctx context.Context) error {
 	defer context.AfterFunc(ctx, r.conn.cut)()
 	r.inbox.discard()
 	r.acks.resume()
-	r.rescue(ctx)
+	r.rescuer.store(ctx)
 	if r.marks != nil {
 		// Whoever gets the messages next must find their marks.
 		if err := r.marks.storeBeforeClose(ctx); err != nil {
@@ -267,7 +267,7 @@ func (r *receiver) shutDown(ctx context.Context) error {
 	r.flushAcks(ctx)
 	err := r.channel.Close()
 	r.transport.hangUp(ctx, r.conn)
-	r.rescue(ctx) // those that came meanwhile
+	r.rescuer.store(ctx) // those that came meanwhile
 	if lost != nil {
 		return nil
 	}
