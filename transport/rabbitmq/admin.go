@@ -133,6 +133,11 @@ func (c *checker) run(plan transport.Plan) error {
 	} else if args = c.arguments(c.sourceQueue()); args == nil {
 		c.add(false, c.Queue, "its arguments cannot be read, so a delivery limit or TTL would go unnoticed", "run the check as a user who may configure it")
 	}
+	if err := c.checkSourceBound(); errors.Is(err, transport.ErrNotFound) {
+		c.add(true, c.Queue, "its provisioning was cut short before it was bound, so it gets no messages", "complete that with `settle provision`")
+	} else if err != nil {
+		return err
+	}
 	c.examineSource(c.topology, args, plan, c.conn.major())
 
 	switch to, err := c.deadRoute(args); {

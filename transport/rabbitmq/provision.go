@@ -54,8 +54,10 @@ func unavailable(err error) bool {
 // ensureSource comes before the side entities, so that a misspelt source leaves none behind.
 func (p provisioner) ensureSource() error {
 	if p.mode != transport.ProvisionAll {
-		_, err := p.ensure(p.sourceQueue(), false)
-		return err
+		if _, err := p.ensure(p.sourceQueue(), false); err != nil {
+			return err
+		}
+		return p.checkSourceBound()
 	}
 	if found, err := p.exists(p.sourceQueue()); err != nil {
 		return err
@@ -72,7 +74,54 @@ func (p provisioner) ensureSource() error {
 		_, err := p.ensure(p.sourceQueue(), true)
 		return err
 	}
-	return p.ensureBound(p.sourceExchange(), p.sourceQueue(), len(p.BindingKeys) > 0, p.bindingKeys()...)
+	return p.ensureFlagged(p.sourceExchange(), p.sourceQueue(), len(p.BindingKeys) > 0, p.bindingKeys()...)
+}
+
+// checkSourceBound does not complete the binding, which may have been begun with other keys.
+func (p provisioner) checkSourceBound() error {
+	if p.Exchange == "" {
+		return nil
+	}
+	flagged, err := p.exists(unboundFlag(p.Queue))
+	if flagged {
+		return errUnbound(p.sourceQueue())
+	}
+	return err
+}
+
+func errUnbound(queue entity) error {
+	return fmt.Errorf("%v is not yet bound, because its provisioning was cut short: %w; complete that with `settle provision`, or bind it and delete %v",
+		queue, transport.ErrNotFound, unboundFlag(queue.name))
+}
+
+// ensureFlagged is ensureBound for a queue that must not be bound again once that is
+// done. It works under a flag, which tells the next call if this one was cut short.
+func (p provisioner) ensureFlagged(exchange, queue entity, rebind bool, keys ...string) error {
+	flag := unboundFlag(queue.name)
+	flagged, badFlag := p.exists(flag)
+	hasExchange, badExchange := p.exists(exchange)
+	hasQueue, badQueue := p.exists(queue)
+	switch err, create := cmp.Or(badFlag, badExchange, badQueue), p.mode != transport.ProvisionNone; {
+	case err != nil:
+		return err
+	case flagged && !create:
+		return errUnbound(queue)
+	case !flagged && (!create || hasExchange && hasQueue):
+		return p.ensureBound(exchange, queue, rebind, keys...)
+	}
+	if err := p.create(flag); err != nil {
+		return fmt.Errorf("%v and %v cannot be set up: %w", queue, exchange, err)
+	}
+	if err := p.ensureSide(exchange, queue); err != nil {
+		if unavailable(err) && !flagged { // it falls to someone else, with keys of their own
+			return errors.Join(err, p.deleteExchange(flag))
+		}
+		return err
+	}
+	if err := p.bind(queue.name, exchange.name, keys...); err != nil {
+		return err
+	}
+	return p.deleteExchange(flag)
 }
 
 // ensureBound binds a queue to an exchange if it created either. With rebind it
@@ -103,7 +152,10 @@ func (p provisioner) ensureDeadLetters() error {
 		_, err := p.ensure(p.deadExchange(), false)
 		return err
 	}
-	return p.ensureBound(p.deadExchange(), p.deadQueue(p.conn.major()), p.ownExchange, p.deadKey())
+	if p.ownExchange {
+		return p.ensureBound(p.deadExchange(), p.deadQueue(p.conn.major()), true, p.deadKey())
+	}
+	return p.ensureFlagged(p.deadExchange(), p.deadQueue(p.conn.major()), false, p.deadKey())
 }
 
 // deadRoute makes sure that dead letters have somewhere to go, and says where.

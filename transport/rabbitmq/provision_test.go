@@ -1,6 +1,7 @@
 package rabbitmq_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -140,6 +141,62 @@ func TestBindingKeysSelectWhatAGroupGets(t *testing.T) {
 	}
 	if diff := cmp.Diff([]string{b.name + "/order.paid", b.name + "/refund.eu"}, got); diff != "" {
 		t.Error(diff)
+	}
+}
+
+// cutAtBinding gives a URL on which the connection breaks as a queue is about to be bound.
+func (b *broker) cutAtBinding(queue string) string {
+	bind := append([]byte{0, 50, 0, 20, 0, 0, byte(len(queue))}, queue...)
+	return b.relay(func(sent []byte) []byte {
+		if bytes.Contains(sent, bind) {
+			return nil
+		}
+		return sent
+	})
+}
+
+func TestProvisioningThatWasCutShortIsCompleted(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	source := transport.Source{Name: b.name, Group: "billing"}
+	queue := source.String()
+	b.own(queue)
+	b.note(b.name, true)
+	wantError(t, connect(t, rabbitmq.Config{URL: b.cutAtBinding(queue)}).Provision(t.Context(), source, plan()), nil, "binding")
+
+	tr := connect(t, rabbitmq.Config{URL: b.url})
+	if findings := must(tr.Check(t.Context(), source, plan()))(t); !slices.ContainsFunc(findings, func(f transport.Finding) bool { return f.Severe }) {
+		t.Errorf("nothing severe is among %+v", findings)
+	}
+	_, err := tr.Open(t.Context(), source, plan())
+	wantError(t, err, nil, "not yet bound", "settle provision")
+
+	check(t, tr.Provision(t.Context(), source, plan()))
+	l := openLink(t, tr, source, plan())
+	check(t, tr.Publish(t.Context(), b.name, handler.Outgoing{Type: "order.paid"}))
+	l.next()
+
+	// Once it is complete, the bindings are their owner's.
+	b.do(func(ch *amqp.Channel) error { return ch.QueueUnbind(queue, "#", b.name, nil) })
+	check(t, tr.Provision(t.Context(), source, plan()))
+	wantError(t, tr.Publish(t.Context(), b.name, handler.Outgoing{}), transport.ErrNotFound, "no queue is bound")
+}
+
+func TestDeadLetterQueueThatWasLeftUnboundIsBound(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name, nil)
+	dlx, dlq := b.name+".dlx", b.name+".dlq"
+	config := b.config(rabbitmq.SourceConfig{DeadLetter: rabbitmq.DeadLetterConfig{Exchange: dlx, Queue: dlq}})
+	cut := config
+	cut.URL = b.cutAtBinding(dlq)
+	_, err := connect(t, cut).Open(t.Context(), b.source(), plan())
+	wantError(t, err, nil, "binding")
+
+	openLink(t, connect(t, config), b.source(), plan())
+	b.publish(dlx, b.name, numbered(1, nil)...)
+	if got := b.depth(dlq); got != 1 {
+		t.Errorf("%d letters reached the queue", got)
 	}
 }
 

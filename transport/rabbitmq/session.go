@@ -90,6 +90,13 @@ func (s *session) create(e entity) error {
 	return nil
 }
 
+func (s *session) deleteExchange(e entity) error {
+	if err := s.do(func(ch *amqp.Channel) error { return ch.ExchangeDelete(e.name, false, false) }); err != nil {
+		return fmt.Errorf("deleting %v: %w", e, explain(err))
+	}
+	return nil
+}
+
 func (s *session) bind(queue, exchange string, keys ...string) error {
 	for _, key := range keys {
 		if err := s.do(func(ch *amqp.Channel) error { return ch.QueueBind(queue, key, exchange, false, nil) }); err != nil {

@@ -145,6 +145,14 @@ func (o *topology) sourceExchange() entity {
 	return entity{name: o.Exchange, exchangeType: cmp.Or(o.ExchangeType, amqp.ExchangeTopic)}
 }
 
+// unboundFlag exists from before a queue is created until it is bound. AMQP cannot list
+// bindings, so nothing else tells that queue from one whose owner chose its own keys.
+func unboundFlag(queue string) entity {
+	const suffix = ".unbound"
+	name := strings.ToValidUTF8(queue[:min(len(queue), maxShortString-len(suffix))], "")
+	return entity{name: name + suffix, exchangeType: amqp.ExchangeFanout}
+}
+
 func (o *topology) sourceQueue() entity {
 	args := amqp.Table{argType: o.QueueType.String()}
 	if o.QueueType == Quorum {
