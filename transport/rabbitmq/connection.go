@@ -36,13 +36,7 @@ func dial(ctx context.Context, e endpoint, secure *tls.Config, name string) (*co
 	c := &connection{socket: &socket{Conn: raw}, lanes: newLanes()}
 	keep := context.AfterFunc(ctx, c.cut)
 
-	properties := amqp.NewConnectionProperties()
-	properties.SetClientConnectionName(name)
-	c.client, err = amqp.DialConfig(e.url, amqp.Config{
-		TLSClientConfig: secure.Clone(), // the client writes the host's name into it
-		Properties:      properties,
-		Dial:            func(string, string) (net.Conn, error) { return c.socket, nil },
-	})
+	err = c.greet(ctx, e, secure, name)
 	if !keep() {
 		err = fmt.Errorf("no AMQP greeting: %w", context.Cause(ctx))
 	}
@@ -53,6 +47,29 @@ func dial(ctx context.Context, e endpoint, secure *tls.Config, name string) (*co
 	blocks := c.client.NotifyBlocked(make(chan amqp.Blocking, 1))
 	c.spawn(func() { c.followAlarms(blocks) })
 	return c, nil
+}
+
+// greet does the TLS itself, since the sieve must see plain frames.
+func (c *connection) greet(ctx context.Context, e endpoint, secure *tls.Config, name string) (err error) {
+	var conn net.Conn = c.socket
+	if e.secure {
+		if secure, err = e.tlsConfig(secure); err != nil {
+			return err
+		}
+		encrypted := tls.Client(conn, secure)
+		if err := encrypted.HandshakeContext(ctx); err != nil {
+			return err
+		}
+		conn = encrypted
+	}
+	frames := newSieve(conn)
+	properties := amqp.NewConnectionProperties()
+	properties.SetClientConnectionName(name)
+	c.client, err = amqp.DialConfig(e.url, amqp.Config{Properties: properties, Dial: func(string, string) (net.Conn, error) { return frames, nil }})
+	if err == nil {
+		frames.frameSize.Store(int64(c.client.Config.FrameSize))
+	}
+	return err
 }
 
 func (c *connection) followAlarms(blocks <-chan amqp.Blocking) {
@@ -85,7 +102,6 @@ func (c *connection) major() int {
 
 // headerRoom is how many bytes all the properties of a message may take.
 func (c *connection) headerRoom() int {
-	const frameOverhead = 8
 	return c.client.Config.FrameSize - frameOverhead
 }
 

@@ -11,24 +11,12 @@ import (
 
 var errClosed = errors.New("the transport is closed")
 
-var errUndecodable = errors.New("a message has headers that the client cannot decode (too large, too many or nested too deep), " +
-	"and blocks the queue; move it away with another tool, such as a shovel")
-
-// undecodable reports whether the client dropped its connection over what it was sent.
-// It keeps only the text of that cause.
-func undecodable(err error) bool {
-	drop, ok := errors.AsType[*amqp.Error](err)
-	return ok && drop.Code == amqp.FrameError && (drop.Reason == amqp.ErrSyntax.Error() || drop.Reason == amqp.ErrFrameTooLarge.Error())
-}
-
 // explain makes a broker's refusal match the causes that package transport defines.
 func explain(err error) error {
 	refusal, ok := errors.AsType[*amqp.Error](err)
 	switch {
 	case !ok:
 		return err
-	case undecodable(err):
-		return errUndecodable
 	case refusal.Code == amqp.NotFound:
 		return fmt.Errorf("%w: %s", transport.ErrNotFound, refusal.Reason)
 	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrSASL):

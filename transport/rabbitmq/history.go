@@ -23,7 +23,6 @@ type facts struct {
 	sharing         sharing
 	prefetch        int
 	renewed         bool          // the last link ended with errRenew
-	undecodable     bool          // the last link ended with errUndecodable
 	consumerTimeout time.Duration // as the broker reported it
 
 	// The time of the oldest dead letter, when it was read, and the depth then.

@@ -57,9 +57,6 @@ func (r *receiver) start(ctx context.Context) error {
 	if r.rescuer, err = newRescuer(r); err != nil {
 		return err
 	}
-	_, limited := s.args.deliveryLimit(r.conn.major())
-	r.wary = known.undecodable && limited
-	r.history.update(func(h *facts) { h.undecodable = false })
 	// Several batches of copies may wait for their confirms at once.
 	r.traits = transport.Traits{Waiters: maxWaiters, Retry: r.plan.BrokerRetry && s.noRetry == nil, Marks: s.noMarks == nil, Settlers: 4}
 	if r.traits.Marks {

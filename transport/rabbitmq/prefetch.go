@@ -56,8 +56,6 @@ func (l load) resize() int {
 func (r *receiver) firstPrefetch() int {
 	h := r.history.load()
 	switch {
-	case r.wary:
-		return 1
 	case r.topology.Prefetch > 0:
 		return r.topology.Prefetch
 	case h.prefetch > 0:

@@ -27,10 +27,7 @@ type receiver struct {
 	args      arguments // of the queue
 	dead      route
 	marks     *marks // nil without Traits.Marks
-	// wary is set on a link that takes one message at a time for a while, so that one
-	// which breaks the connection does not spend its neighbours' delivery limit.
-	wary    bool
-	rescuer *rescuer
+	rescuer   *rescuer
 
 	active   bell           // rung when messages are delivered
 	tuning   sync.WaitGroup // the goroutine that has the use of the feed
@@ -50,6 +47,9 @@ func (r *receiver) prepare(c *receipt) {
 	c.lease = r.lease
 	c.ownDeath = r.topology.isRetryQueue(c.lastDeath().Queue)
 	c.delivery.Message = c.message()
+	if c.Headers[headerUndecodable] != nil {
+		c.delivery.Unreadable = errUndecodable
+	}
 	if c.delivery.Redelivered {
 		r.rescuer.consider(c)
 	}
@@ -68,10 +68,6 @@ func (r *receiver) fail(cause error) {
 		timeout, _ := time.ParseDuration(used[1] + "ms")
 		r.history.update(func(h *facts) { h.consumerTimeout = timeout })
 		cause = fmt.Errorf("a message was held for longer than the broker's consumer_timeout of %v", timeout)
-	}
-	if undecodable(cause) {
-		r.history.update(func(h *facts) { h.undecodable = true })
-		cause = errUndecodable
 	}
 	if errors.Is(cause, errCancelled) { // it may come back with other arguments
 		r.history.update(func(h *facts) { h.opened, h.args, h.sharing = false, nil, sharingUnknown })
@@ -120,7 +116,7 @@ func (r *receiver) supply(ctx context.Context, sink transport.Sink) error {
 			return err
 		}
 	}
-	if r.wary || r.topology.Prefetch > 0 || r.history.load().sharing == singleActive {
+	if r.topology.Prefetch > 0 || r.history.load().sharing == singleActive {
 		return nil
 	}
 	return r.tune(ctx, sink)
@@ -161,16 +157,14 @@ func (r *receiver) forward(ctx context.Context, sink transport.Sink) {
 func (r *receiver) watch(ctx context.Context, sink transport.Sink) error {
 	// The broker drops a connection that it cannot write to for 30 seconds.
 	const chokeAfter = 15 * time.Second
-	const waryFor = 30 * time.Second
 	timeout := cmp.Or(r.consumerTimeout(), defaultConsumerTimeout)
 	renewAfter := timeout - min(timeout/10+r.plan.Timeout, timeout/2)
 
 	var reported error
-	started := time.Now()
-	lastTag, lastRead := uint64(0), started
+	lastTag, lastRead := uint64(0), time.Now()
 	for timing.Sleep(ctx, min(time.Second, timeout/20)) {
 		t := r.acks.tally(0)
-		if !t.oldest.IsZero() && time.Since(t.oldest) > renewAfter || r.wary && time.Since(started) > waryFor {
+		if !t.oldest.IsZero() && time.Since(t.oldest) > renewAfter {
 			return errRenew
 		}
 		if t.lastTag != lastTag || !r.conn.socket.readsHeld() {
