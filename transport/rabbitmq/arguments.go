@@ -17,18 +17,24 @@ var (
 	mismatchValue = regexp.MustCompile(`but current is (?:(none)$|the value '(.*)' of type '(\w+)'$|'(.*)'$)`)
 )
 
+// A declaration with this argument cannot create a queue, as it otherwise would if that
+// had just been deleted. RabbitMQ 4 compares it only with a stream's.
+const argMaxAge, invalidAge = "x-max-age", "none"
+
 // arguments reads those of a queue that exists. AMQP has no call for that, but a
 // declaration that differs is refused with one true value, so it is mended and
 // repeated until it passes. That changes nothing, and needs the right to configure.
 func (s *session) arguments(guess entity) arguments {
 	const maxCorrections = 24
 	d := declaration{durable: true, args: maps.Clone(guess.args)}
+	d.args[argMaxAge] = invalidAge
 	for range maxCorrections {
 		err := s.do(func(ch *amqp.Channel) error {
 			_, err := ch.QueueDeclare(guess.name, d.durable, d.autoDelete, false, false, d.args)
 			return err
 		})
 		if err == nil {
+			delete(d.args, argMaxAge)
 			return arguments(d.args)
 		}
 		if refusal, ok := err.(*amqp.Error); !ok || !d.correct(refusal.Reason) { //nolint:errorlint // the client does not wrap it

@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -180,6 +181,23 @@ func TestProvisioningThatWasCutShortIsCompleted(t *testing.T) {
 	b.do(func(ch *amqp.Channel) error { return ch.QueueUnbind(queue, "#", b.name, nil) })
 	check(t, tr.Provision(t.Context(), source, plan()))
 	wantError(t, tr.Publish(t.Context(), b.name, handler.Outgoing{}), transport.ErrNotFound, "no queue is bound")
+}
+
+func TestReadingArgumentsDoesNotCreateAQueueThatWasJustDeleted(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	b.queue(b.name, nil)
+	var once sync.Once
+	deleting := b.relay(func(sent []byte) []byte {
+		if bytes.Contains(sent, []byte("x-dead-letter-exchange")) {
+			once.Do(func() { b.delete(b.name) })
+		}
+		return sent
+	})
+	_, err := connect(t, rabbitmq.Config{URL: deleting}).Open(t.Context(), b.source(), plan())
+	if wantError(t, err, transport.ErrNotFound); b.exists(b.name) {
+		t.Error("the queue was created, and nothing would bind it")
+	}
 }
 
 func TestDeadLetterQueueThatWasLeftUnboundIsBound(t *testing.T) {
