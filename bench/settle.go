@@ -61,7 +61,7 @@ func settleClient(ctx context.Context, t trial, m *meter) error {
 	defer broker.Close()
 	config := settleConfig(t)
 	if t.Store != "" {
-		store, err := postgres.Open(ctx, t.StoreURL, postgres.Config{})
+		store, err := postgres.Open(ctx, t.StoreURL, postgres.Config{MaxConns: t.Conns})
 		if err != nil {
 			return err
 		}

@@ -108,7 +108,7 @@ func settleStore(ctx context.Context, t trial, m *meter) (err error) {
 	if t.Store == inRedis {
 		store, err = redis.Open(ctx, t.StoreURL, redis.Config{Prefix: t.Group, Retention: redisRetention})
 	} else {
-		store, err = postgres.Open(ctx, t.StoreURL, postgres.Config{})
+		store, err = postgres.Open(ctx, t.StoreURL, postgres.Config{MaxConns: t.Conns})
 	}
 	if err != nil {
 		return err

@@ -40,6 +40,8 @@ type trial struct {
 	Uneven bool
 	// InFlight is how many handlers may run. Zero leaves each client at its best for a no-op.
 	InFlight, Receivers, Processes int
+	// Conns is the size of the store's pool, or zero for its default.
+	Conns int
 	// Flaky fails every tenth message once.
 	Flaky, Decode, Telemetry bool
 	// PerSecond publishes at this rate during the run, and Sends leaves publishing to the client.

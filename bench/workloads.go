@@ -27,6 +27,9 @@ func plain(clients ...string) (contenders []contender) {
 
 func inFlight(n int) func(*trial) { return func(t *trial) { t.InFlight = n } }
 
+// txOn64 gives Tx the pool that the hand-written code is fastest on, and messages to wait for it.
+func txOn64(t *trial) { t.Mode, t.InFlight, t.Conns = inTx, 128, 64 }
+
 const slow = 5 * time.Millisecond
 
 func kafkaTrial(messages int) trial {
@@ -70,14 +73,16 @@ func targets() []workload {
 		{"effects/kafka-postgres", "Kafka to PostgreSQL, effects once", kafkaTrial(400_000).with(func(t *trial) { t.Store = inPostgres }), []contender{
 			{"settle, batches", "settle", func(t *trial) { t.Mode, t.InFlight = batches, 4 }},
 			{"settle, queued", "settle", func(t *trial) { t.Mode, t.InFlight = queued, 512 }},
-			{"settle, Tx", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
+			{"settle, Tx, 64 connections", "settle", txOn64},
+			{"settle, Tx, default pool", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
 			{"raw, a transaction each", "raw", inFlight(64)},
 		}},
 		{"store/postgres", "the inbox alone, against a hand-written transaction for each message", trial{Store: inPostgres}, []contender{
-			{"hand-written, 32", "raw", inFlight(32)},
-			{"hand-written, 16", "raw", inFlight(16)},
 			{"hand-written, 64", "raw", inFlight(64)},
-			{"Tx, 64", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
+			{"hand-written, 32", "raw", inFlight(32)},
+			{"hand-written, 128", "raw", inFlight(128)},
+			{"Tx, 64 connections", "settle", txOn64},
+			{"Tx, default pool", "settle", func(t *trial) { t.Mode, t.InFlight = inTx, 64 }},
 			{"queued, 512", "settle", func(t *trial) { t.Mode, t.InFlight = queued, 512 }},
 			{"batches, 4 of 128", "settle", func(t *trial) { t.Mode, t.InFlight = batches, 4 }},
 		}},

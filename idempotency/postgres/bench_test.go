@@ -72,8 +72,8 @@ func (s *site) handWritten(b *testing.B, workers int) {
 	})
 }
 
-func (s *site) single(b *testing.B, mode idempotency.Mode, workers int, write func(context.Context, string, ...any) error) {
-	inbox := s.inbox(mode, postgres.Config{})
+func (s *site) single(b *testing.B, mode idempotency.Mode, workers, conns int, write func(context.Context, string, ...any) error) {
+	inbox := s.inbox(mode, postgres.Config{MaxConns: conns})
 	drive(b, workers, 1, func(ctx context.Context) error {
 		id := newID()
 		return do(ctx, inbox, id, func(ctx context.Context) error { return write(ctx, benchWrite, id, 1) })
@@ -101,8 +101,8 @@ func (s *site) batches(b *testing.B) {
 }
 
 func benchModes(b *testing.B, site func(*testing.B) *site) {
-	b.Run("Tx/64", func(b *testing.B) { site(b).single(b, idempotency.Transaction, 64, exec) })
-	b.Run("Queued/256", func(b *testing.B) { site(b).single(b, idempotency.Queued, 256, postgres.Queue) })
+	b.Run("Tx/64", func(b *testing.B) { site(b).single(b, idempotency.Transaction, 128, 64, exec) })
+	b.Run("Queued/512", func(b *testing.B) { site(b).single(b, idempotency.Queued, 512, 0, postgres.Queue) })
 	b.Run("Batch/4x128", func(b *testing.B) { site(b).batches(b) })
 }
 
@@ -111,7 +111,7 @@ func BenchmarkInbox(b *testing.B) {
 	for _, workers := range []int{16, 32, 64} {
 		b.Run(fmt.Sprintf("HandWritten/%d", workers), func(b *testing.B) { empty(b).handWritten(b, workers) })
 	}
-	b.Run("Tx/15", func(b *testing.B) { empty(b).single(b, idempotency.Transaction, 15, exec) })
+	b.Run("Tx/15", func(b *testing.B) { empty(b).single(b, idempotency.Transaction, 15, 0, exec) })
 	benchModes(b, empty)
 }
 
@@ -149,7 +149,7 @@ func BenchmarkTenMillionRows(b *testing.B) {
 	s.run("checkpoint")
 	full := func(b *testing.B) *site { return &site{t: b, url: s.url, admin: s.admin} }
 	round := func(b *testing.B) {
-		b.Run("HandWritten/32", func(b *testing.B) { full(b).handWritten(b, 32) })
+		b.Run("HandWritten/64", func(b *testing.B) { full(b).handWritten(b, 64) })
 		benchModes(b, full)
 	}
 	expired := func() int { return s.number("select count(*) from settle_inbox where expires_at < now()") }
