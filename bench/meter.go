@@ -42,6 +42,7 @@ type meter struct {
 	warmAt     int64
 	handled    atomic.Int64
 	failedOnce []atomic.Bool
+	waiter     waiter
 
 	first, warm, last, stopped chan struct{}
 
@@ -53,7 +54,7 @@ type meter struct {
 const lightSpan = 4 * time.Second
 
 func newMeter(t trial) *meter {
-	m := &meter{trial: t, began: time.Now(), total: int64(cmp.Or(t.Shape.Messages, math.MaxInt))}
+	m := &meter{trial: t, waiter: newWaiter(t.InFlight), began: time.Now(), total: int64(cmp.Or(t.Shape.Messages, math.MaxInt))}
 	m.first, m.warm, m.last, m.stopped = make(chan struct{}), make(chan struct{}), make(chan struct{}), make(chan struct{})
 	if t.PerSecond > 0 {
 		m.total = int64(t.PerSecond) * int64(lightSpan/time.Second)
@@ -87,6 +88,10 @@ func (m *meter) handle(body []byte) error {
 		time.Sleep(10 * time.Second)
 	case t.Uneven:
 		time.Sleep(2 * t.Work * time.Duration(numberOf(body)*7919%1000) / 1000)
+	case t.Exact:
+		if err := m.waiter.wait(t.Work); err != nil {
+			return err
+		}
 	case t.Work > 0:
 		time.Sleep(t.Work)
 	}

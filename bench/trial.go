@@ -38,6 +38,8 @@ type trial struct {
 	// Work is how long the handler sleeps, on average if Uneven is set.
 	Work   time.Duration
 	Uneven bool
+	// Exact has it wait for Work with a [waiter], and not with time.Sleep.
+	Exact bool
 	// InFlight is how many handlers may run. Zero leaves each client at its best for a no-op.
 	InFlight, Receivers, Processes int
 	// Conns is the size of the store's pool, or zero for its default.

@@ -60,6 +60,7 @@ func targets() []workload {
 	all := []workload{
 		{"kafka/noop", "no-op handler, 8 partitions, 10,000 keys", kafkaTrial(2_000_000), plain("settle", "watermill", "gocloud", "raw")},
 		{"kafka/slow-256", "5 ms handler, 256 in flight, in key order; the ceiling is 51,200", kafkaTrial(250_000).sleeping(slow, 256).with(func(t *trial) { t.Span = 3 * time.Second }), plain("settle", "watermill", "gocloud", "sleepers")},
+		{"kafka/wait-256", "the same, with a handler that waits as for the network, and so takes no more than its 5 ms", kafkaTrial(250_000).sleeping(slow, 256).with(func(t *trial) { t.Span, t.Exact = 3*time.Second, true }), plain("settle", "watermill", "gocloud", "sleepers")},
 		{"kafka/slow-1024", "5 ms handler, 1,024 in flight, in key order; the ceiling is 204,800", kafkaTrial(600_000).sleeping(slow, 1024), plain("settle", "watermill", "gocloud", "sleepers")},
 		{"rabbitmq/noop", "no-op handler, quorum queue", rabbitTrial(80_000), plain("settle", "watermill", "gocloud", "raw")},
 		{"rabbitmq/slow-512", "5 ms handler, 512 in flight; the ceiling is 102,400", rabbitTrial(70_000).sleeping(slow, 512), plain("settle", "watermill", "gocloud", "raw")},
