@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/rand"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -67,9 +68,10 @@ func TestUndecodableHeadersAreDeadLetteredAndBlockNothing(t *testing.T) {
 					t.Errorf("got %+v with body %q", l.Record, l.Message.Body)
 				}
 			}
-			h := letters[0].Message.Headers
-			if h.Text(undecodable) != string(tooLongEntry()) || h.Text("tenant") != "acme" {
-				t.Errorf("the letter's headers are %.200v", h)
+			if !slices.ContainsFunc(letters, func(l *deadletter.Letter) bool {
+				return l.Message.Headers.Text(undecodable) == string(tooLongEntry()) && l.Message.Headers.Text("tenant") == "acme"
+			}) {
+				t.Error("no letter has the long header as bytes, and the other as it was")
 			}
 
 			// No handler is given a message that lacks some of its headers.
