@@ -51,6 +51,8 @@ type transaction struct {
 	tx   *sql.Tx
 	// kill ends the context that tx began with, which outlives the message's.
 	kill context.CancelFunc
+	// hooked is set while SQLite refuses commits on the connection.
+	hooked bool
 }
 
 func (t *transaction) open(ctx context.Context, opening sqlstore.Opening) (inserted int64, err error) {
@@ -80,8 +82,13 @@ func (t *transaction) open(ctx context.Context, opening sqlstore.Opening) (inser
 			return 0, err
 		}
 	}
-	_, err = t.tx.ExecContext(ctx, savepoint)
-	return inserted, err
+	if _, err := t.tx.ExecContext(ctx, savepoint); err != nil {
+		return 0, err
+	}
+	if t.db.dialect == sqlstore.SQLite {
+		t.refuseCommits(true)
+	}
+	return inserted, nil
 }
 
 func (t *transaction) Context(ctx context.Context) context.Context {
@@ -93,6 +100,7 @@ func (t *transaction) Commit(ctx context.Context) error {
 		if _, err := t.tx.ExecContext(ctx, "release "+savepoint); err != nil {
 			return t.diagnose(ctx, err)
 		}
+		t.refuseCommits(false)
 		err := t.tx.Commit()
 		if err != nil && t.unanswered(err) {
 			return sqlstore.Lost(err)
@@ -169,6 +177,7 @@ func (t *transaction) end(ctx context.Context, finish func(context.Context) erro
 
 func (t *transaction) release(ctx context.Context, clean bool) {
 	defer t.conn.Close()
+	t.refuseCommits(false)
 	if t.db.dialect != sqlstore.MySQL {
 		return
 	}

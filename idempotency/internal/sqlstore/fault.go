@@ -89,12 +89,22 @@ func mysqlFault(err error) Fault {
 	return Rejected
 }
 
-func sqliteFault(err error) Fault {
+// sqliteCode returns the extended code of a SQLite error, or 0.
+func sqliteCode(err error) int {
 	var coded interface{ Code() int }
-	if !errors.As(err, &coded) {
-		return Unanswered
+	if errors.As(err, &coded) {
+		return coded.Code()
 	}
-	switch coded.Code() & 0xff {
+	return 0
+}
+
+// commitRefused reports whether err comes from SQLite's commit hook.
+func commitRefused(err error) bool { return sqliteCode(err) == 531 }
+
+func sqliteFault(err error) Fault {
+	switch sqliteCode(err) & 0xff {
+	case 0:
+		return Unanswered
 	case 5, 8, 10, 11, 13, 14: // the whole file is busy, read-only, unreadable, corrupt, full or missing
 		return Down
 	}

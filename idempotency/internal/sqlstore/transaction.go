@@ -132,6 +132,8 @@ func (e ending) rolledBack(ctx context.Context, failure, err error) error {
 	switch {
 	case errors.Is(failure, ErrEnded):
 		return ended(failure)
+	case errors.Is(err, ErrEnded) && commitRefused(failure):
+		return ended(fmt.Errorf("%w; this one committed, or wrote on after a rollback, and SQLite refused: %w", ErrEnded, failure))
 	case errors.Is(err, ErrEnded):
 		// MySQL and SQLite roll back by themselves after some errors. Only a commit matters.
 		record := e.records[e.places[0]]

@@ -46,11 +46,11 @@ func TestHandlerCannotEndItsTransactionUnnoticed(t *testing.T) {
 			end     func(context.Context)
 			commits bool
 		}{
-			{"Commit", func(ctx context.Context) { b.end(ctx, true) }, b != pgxBackend},
+			{"Commit", func(ctx context.Context) { b.end(ctx, true) }, b != pgxBackend && b != sqliteDB},
 			{"Rollback", func(ctx context.Context) { b.end(ctx, false) }, false},
-			{"commit statement", statements("commit"), true},
+			{"commit statement", statements("commit"), b != sqliteDB},
 			{"rollback statement", statements("rollback"), false},
-			{"commit then begin", statements("commit", "begin"), true},
+			{"commit then begin", statements("commit", "begin"), b != sqliteDB},
 			{"rollback then begin", statements("rollback", "begin"), false},
 		} {
 			t.Run(way.name, func(t *testing.T) {
@@ -79,6 +79,28 @@ func TestHandlerCannotEndItsTransactionUnnoticed(t *testing.T) {
 			})
 		}
 	})
+}
+
+func TestWritesAfterAnIgnoredRollbackOfSQLiteAreNotCommitted(t *testing.T) {
+	s := sqliteDB.site(t)
+	inbox := s.inbox(idempotency.Transaction, sqldb.Config{MaxConns: 1})
+	for _, result := range []error{nil, errHandler} {
+		err := do(t.Context(), inbox, "a", func(ctx context.Context) error {
+			_ = s.exec(ctx, "insert or rollback into "+s.effects+" values (null)")
+			_ = s.write(ctx)
+			return result
+		})
+		if err == nil {
+			t.Error("the message counts as done")
+		}
+		s.wantRows(0, 0)
+	}
+	err := do(t.Context(), inbox, "a", func(ctx context.Context) error { return s.exec(ctx, "commit") })
+	if reason := handler.OutcomeOf(err).Reason; reason != "TransactionEnded" {
+		t.Errorf("a refused commit gave %v with reason %q", err, reason)
+	}
+	wantKind(t, do(t.Context(), inbox, "a", s.write), handler.KindSuccess)
+	s.wantRows(1, 1)
 }
 
 func TestBadStatementIsTheMessagesFault(t *testing.T) {
