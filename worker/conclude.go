@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/redact"
 	"github.com/settle/settle/internal/stamp"
 	"github.com/settle/settle/internal/text"
 	"github.com/settle/settle/middleware"
@@ -39,7 +40,7 @@ func (s *scheduler) explain(it *item, v *middleware.Verdict) {
 			s.logMessage(slog.LevelWarn, "a message was interrupted; it keeps its attempts", it, v)
 		}
 	case middleware.DeadLetter:
-		it.copy = &transport.Copy{Record: s.record(it, v), Trace: it.trace}
+		it.copy, it.cause = &transport.Copy{Record: s.record(it, v), Trace: it.trace}, redact.Error(v, maxLogged)
 		if p, ok := errors.AsType[*handler.PanicError](v); ok {
 			s.logMessage(slog.LevelError, "a handler panicked", it, v, slog.String("stack", p.Stack))
 		}
@@ -56,7 +57,7 @@ func (s *scheduler) logMessage(level slog.Level, event string, it *item, v *midd
 	}
 	attrs := append([]slog.Attr{slog.String("id", text.Clean(it.id, maxLogged)), slog.Int("attempt", it.mark().Attempts+1)}, extra...)
 	if v != nil {
-		attrs = append(attrs, slog.String("error", text.Clean(v.Error(), maxLogged)))
+		attrs = append(attrs, slog.String("error", redact.Error(v, maxLogged)))
 		if v.TraceID.IsValid() {
 			attrs = append(attrs, slog.String("trace_id", v.TraceID.String()))
 		}
@@ -186,7 +187,7 @@ func (s *scheduler) retryInPlace(it *item) {
 // it gets one more try.
 func (s *scheduler) halt(it *item, r *deadletter.Record) {
 	if s.pace.halted == "" {
-		s.pace.halted = fmt.Sprintf("at %s: %s: %s", describe(it), r.Reason, text.Clean(r.Error, maxLogged))
+		s.pace.halted = fmt.Sprintf("at %s: %s: %s", describe(it), r.Reason, it.cause)
 	}
 	mark := it.mark()
 	mark.Due, mark.Runners = time.Time{}, mark.Runners[:min(len(mark.Runners), transport.MaxRunners-1)]
@@ -205,13 +206,13 @@ func (s *scheduler) accepted(it *item) {
 	if it.action != transport.DeadLetter {
 		return
 	}
-	id, r := it.id, it.copy.Record
+	id, r, cause := it.id, it.copy.Record, it.cause
 	s.counts.deadLettered(r.Reason)
 	s.mu.afterUnlock(func() {
 		var trace slog.Attr // a zero one is left out
 		if r.TraceID != "" {
 			trace = slog.String("trace_id", r.TraceID)
 		}
-		s.log.ErrorContext(s.values, "dead-lettered a message", "id", text.Clean(id, maxLogged), "reason", r.Reason, "attempts", r.Attempts, "error", r.Error, trace)
+		s.log.ErrorContext(s.values, "dead-lettered a message", "id", text.Clean(id, maxLogged), "reason", r.Reason, "attempts", r.Attempts, "error", cause, trace)
 	})
 }

@@ -44,6 +44,7 @@ type item struct {
 	decided bool
 	action  transport.Action
 	copy    *transport.Copy
+	cause   string // of its dead letter, as it may be logged
 	// settled, if set, is closed when a lane has next tried to settle it.
 	settled chan struct{}
 	// stalls counts waits in a row that were not the message's fault.

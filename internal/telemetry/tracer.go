@@ -14,7 +14,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/settle/settle/handler"
-	"github.com/settle/settle/internal/text"
+	"github.com/settle/settle/internal/redact"
 )
 
 // A Tracer makes the spans of one destination.
@@ -137,7 +137,7 @@ func (t *Tracer) Headers(ctx context.Context) (h handler.Headers) {
 func Fail(span trace.Span, errorType string, err error) {
 	if span.IsRecording() {
 		span.SetAttributes(semconv.ErrorTypeKey.String(cmp.Or(errorType, "_OTHER")))
-		span.SetStatus(codes.Error, text.Clean(err.Error(), 1024))
+		span.SetStatus(codes.Error, redact.Error(err, 1024))
 	}
 }
 
