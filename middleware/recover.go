@@ -2,10 +2,9 @@ package middleware
 
 import (
 	"context"
-	"fmt"
-	"runtime/debug"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/panics"
 )
 
 // Recover turns a panic into a [*handler.PanicError], which is retried like any failure.
@@ -20,7 +19,7 @@ func Recover() handler.Middleware {
 
 func recoverInto(err *error) {
 	if v := recover(); v != nil {
-		*err = &handler.PanicError{Value: fmt.Sprint(v), Stack: string(debug.Stack())}
+		*err = panics.Error(v)
 	}
 }
 

@@ -13,6 +13,17 @@ import (
 // may have given its message to someone else.
 var ErrLeaseLost = errors.New("the lock on the message was lost")
 
+// LeaseLost returns an error that wraps [ErrLeaseLost] and the cause, which may be nil.
+func LeaseLost(cause error) error {
+	switch {
+	case cause == nil:
+		return ErrLeaseLost
+	case errors.Is(cause, ErrLeaseLost):
+		return cause
+	}
+	return fmt.Errorf("%w: %w", ErrLeaseLost, cause)
+}
+
 // A Lease is the right to settle some deliveries: a message lock, a session
 // lock, a channel or a partition assignment. Once lost, it stays lost.
 type Lease struct {
@@ -47,15 +58,7 @@ func NewExpiringLease(ttl time.Duration, renew RenewFunc) *Lease {
 func (l *Lease) Context() context.Context { return l.ctx }
 
 // Lose ends the lease. The cause may be nil.
-func (l *Lease) Lose(cause error) {
-	switch {
-	case cause == nil:
-		cause = ErrLeaseLost
-	case !errors.Is(cause, ErrLeaseLost):
-		cause = fmt.Errorf("%w: %w", ErrLeaseLost, cause)
-	}
-	l.lose(cause)
-}
+func (l *Lease) Lose(cause error) { l.lose(LeaseLost(cause)) }
 
 // Err returns nil while the lease is good, and then the cause of its loss. It
 // looks at the clock, so it is right even just after the process was suspended.

@@ -3,12 +3,12 @@ package worker
 import (
 	"context"
 	"fmt"
-	"runtime/debug"
 	"slices"
 	"time"
 
 	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/panics"
 	"github.com/settle/settle/internal/stamp"
 	"github.com/settle/settle/transport"
 )
@@ -158,8 +158,7 @@ func (s *scheduler) unstamp(it *item, now time.Time) (keyed bool) {
 func (s *scheduler) identify(it *item, keyed bool) (refusal error) {
 	defer func() {
 		if v := recover(); v != nil {
-			cause := &handler.PanicError{Value: fmt.Sprint(v), Stack: string(debug.Stack())}
-			refusal = handler.Permanent(deadletter.ReasonUnreadable, fmt.Errorf("in Consumer.ID or Consumer.Key: %w", cause))
+			refusal = handler.Permanent(deadletter.ReasonUnreadable, fmt.Errorf("in Consumer.ID or Consumer.Key: %w", panics.Error(v)))
 		}
 	}()
 	m := &it.Message

@@ -193,7 +193,7 @@ func (l *link) close(cause error) {
 	s.mu.Unlock()
 
 	for _, t := range tenures {
-		t.cancel(lockLost(cause))
+		t.cancel(transport.LeaseLost(cause))
 	}
 	l.cancel()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(l.ctx), closeTimeout)
@@ -204,13 +204,6 @@ func (l *link) close(cause error) {
 	for i := range l.lanes {
 		l.lanes[i].crew.wait()
 	}
-}
-
-func lockLost(cause error) error {
-	if cause == nil || errors.Is(cause, transport.ErrLeaseLost) {
-		return transport.ErrLeaseLost
-	}
-	return fmt.Errorf("%w: %w", transport.ErrLeaseLost, cause)
 }
 
 func (l *link) tenures() []*tenure {

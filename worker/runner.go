@@ -2,12 +2,12 @@ package worker
 
 import (
 	"errors"
-	"runtime/debug"
 	"slices"
 	"time"
 
 	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/panics"
 	"github.com/settle/settle/middleware"
 )
 
@@ -159,7 +159,7 @@ func (s *scheduler) finish(sl *slot, j *job) {
 // abandon is for a runner whose goroutine is ending in the middle of a job, as it
 // does when a handler calls runtime.Goexit or t.FailNow.
 func (s *scheduler) abandon(sl *slot, j *job) {
-	err := &handler.PanicError{Value: "the handler's goroutine exited", Stack: string(debug.Stack())}
+	err := panics.Error("the handler's goroutine exited")
 	for i, it := range j.items {
 		m := handler.Message{Attempt: it.mark().Attempts + 1}
 		j.verdicts[i] = s.rules.Judge(it.tenure.ctx, &m, it.Mark, err)

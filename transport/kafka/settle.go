@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -156,7 +155,7 @@ func (r *receiver) secure(ctx context.Context, settlements []transport.Settlemen
 		}
 		switch p := s.Delivery.Receipt.(*receipt).partition; {
 		case err != nil && s.Action != transport.Note: // it is no longer held, and may not be settled either
-			s.Err = r.transport.failed("commit", fmt.Errorf("%w: %w", transport.ErrLeaseLost, err))
+			s.Err = r.transport.failed("commit", transport.LeaseLost(err))
 		case err != nil:
 			s.Err = r.transport.failed("store a mark", err)
 		case s.Action == transport.Note && p.unstored:
