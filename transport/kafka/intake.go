@@ -38,6 +38,7 @@ func (a *alarm) ring(n news) {
 type intake struct {
 	*receiver
 	fetcher *fetcher
+	lender  lender
 	turn    int
 	picked  []*kgo.Record // the records of the deliveries being made
 }
@@ -49,6 +50,7 @@ type receipt struct {
 	original
 	partition *partition
 	size      int
+	loan      loan
 }
 
 func (r *receipt) Lease() *transport.Lease { return r.partition.lease }
@@ -173,7 +175,7 @@ func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 	for len(f.records) > 0 && taken.messages < most && taken.bytes < room.Bytes {
 		r := f.records[0]
 		size := contentSize(r)
-		if r.Offset >= p.reach || taken.messages > 0 && taken.bytes+size > slabBytes {
+		if r.Offset >= p.reach || taken.messages > 0 && (taken.messages == len(receipts) || taken.bytes+size > slabBytes) {
 			break
 		}
 		wanted := !r.Attrs.IsControl()
@@ -183,17 +185,19 @@ func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 			}
 		}
 		f.pop(size)
+		loan := in.lender.pass(size, len(r.Value), &in.held)
 		p.version++
 		done, mark := p.pass(r.Offset, r.LeaderEpoch)
 		if done || !wanted {
 			continue
 		}
 		if receipts == nil {
-			receipts = make([]receipt, most)
+			receipts = make([]receipt, min(most, slabBytes/max(size, 1)+1))
 		}
 		c := &receipts[taken.messages]
 		p.hold(&c.entry, mark)
-		c.partition, c.size = p, size
+		c.partition, c.size, c.loan = p, size, loan
+		in.charge(c, +1)
 		c.delivery.Receipt, c.delivery.Mark, c.delivery.Redelivered = c, mark, p.suspects(r.Offset)
 		if p.delay > 0 {
 			c.delivery.Unreadable = in.layout.misplaced(r)
@@ -204,15 +208,12 @@ func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 	}
 	room.Messages -= taken.messages
 	room.Bytes -= taken.bytes
-	in.charge(p, taken.messages, taken.bytes)
 	return receipts[:taken.messages]
 }
 
-func (r *receiver) charge(p *partition, messages, bytes int) {
-	p.held.messages += messages
-	p.held.bytes += bytes
-	r.held.messages += messages
-	r.held.bytes += bytes
+func (r *receiver) charge(c *receipt, sign int) {
+	c.partition.held.add(c, sign)
+	r.held.add(c, sign)
 }
 
 // allowance says how many more records a partition may hold: never more in all than
@@ -267,10 +268,17 @@ func (in *intake) unpack(slabs [][]receipt) []*transport.Delivery {
 	var content slab
 	for _, receipts := range slabs {
 		records := in.picked[len(deliveries):][:len(receipts)]
+		var lent []byte
+		if receipts[0].loan != copied { // so large that it has the slab to itself
+			lent, records[0].Value = slices.Clip(records[0].Value), nil
+		}
 		content.reserve(records...)
 		for i, r := range records {
 			c := &receipts[i]
 			content.fill(&c.delivery.Message, c.partition.source, r)
+			if c.loan != copied {
+				r.Value, c.delivery.Message.Body = lent, lent
+			}
 			c.original = original{key: c.delivery.Message.Key, keyed: r.Key != nil, value: r.Value, headers: r.Headers}
 			deliveries = append(deliveries, &c.delivery)
 		}

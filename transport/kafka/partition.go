@@ -240,8 +240,7 @@ func (r *receiver) forget(p, successor *partition) {
 		if successor != nil && r.link.Err() == nil {
 			r.partitions[p.place] = successor
 		}
-		r.held.messages -= p.held.messages
-		r.held.bytes -= p.held.bytes
+		r.held.subtract(&p.held)
 		r.alarm.ring(reassigned)
 	}
 	r.mu.Unlock()

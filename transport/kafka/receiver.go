@@ -68,7 +68,24 @@ type receiver struct {
 }
 
 // A load is an amount of unsettled work.
-type load struct{ messages, bytes int }
+type load struct {
+	messages, bytes int
+	loans           [loanKinds]int
+}
+
+func (l *load) add(c *receipt, sign int) {
+	l.messages += sign
+	l.bytes += sign * c.size
+	l.loans[c.loan] += sign
+}
+
+func (l *load) subtract(other *load) {
+	l.messages -= other.messages
+	l.bytes -= other.bytes
+	for kind, n := range other.loans {
+		l.loans[kind] -= n
+	}
+}
 
 // Open checks the topics and rights of a source, having created what Provision allows.
 // The receiver joins its group in Receive.

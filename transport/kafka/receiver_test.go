@@ -95,10 +95,10 @@ func TestStuckPartitionTakesHalfTheWindowAndStopsNoOther(t *testing.T) {
 }
 
 // It is not parallel, since it measures the heap.
-func TestHeldRecordDoesNotKeepItsFetchAlive(t *testing.T) {
+func TestHeldRecordsKeepFewFetchesAlive(t *testing.T) {
 	c := realCluster(t) // kfake's log would be on the same heap
 	source := c.source(t, 1)
-	const backlog = 4000
+	const backlog = 8000
 	c.fillLarge(t, source.Name, 0, backlog)
 	heap := func() int64 {
 		var stats runtime.MemStats
@@ -115,8 +115,8 @@ func TestHeldRecordDoesNotKeepItsFetchAlive(t *testing.T) {
 		held = append(held, d[0])
 		l.complete(d[1:]...)
 	}
-	if grown := heap() - before; grown > 16<<20 {
-		t.Errorf("holding 2 MiB of a backlog of 40 MiB keeps %d MiB alive", grown>>20)
+	if grown := heap() - before; grown > 40<<20 {
+		t.Errorf("holding 4 MiB of a backlog of 80 MiB keeps %d MiB alive", grown>>20)
 	}
 	l.complete(held...)
 }

@@ -67,7 +67,7 @@ func contentSize(r *kgo.Record) int {
 }
 
 // A slab holds the content of a few messages. A record points into the whole
-// response that it was fetched in, so a message that waits for long must not.
+// response that it was fetched in, so most messages must not; see [lender].
 // Text is kept apart from bodies because ids and keys tend to be kept longest.
 type slab struct {
 	data    []byte

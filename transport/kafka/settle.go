@@ -127,10 +127,10 @@ func (r *receiver) apply(settlements []transport.Settlement) (durable []*partiti
 			c.mark = cmp.Or(s.Mark, c.mark)
 		case transport.Release:
 			c.mark, c.state = cmp.Or(s.Mark, c.mark), released
-			r.charge(p, -1, -c.size)
+			r.charge(c, -1)
 		default:
 			p.finish(&c.entry)
-			r.charge(p, -1, -c.size)
+			r.charge(c, -1)
 		}
 		p.version++
 		if s.Durable && !slices.Contains(durable, p) {
