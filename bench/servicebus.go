@@ -80,6 +80,9 @@ func (p *serviceBusProducer) send(ctx context.Context, queue string, messages []
 		for ; len(messages) > 0; messages = messages[1:] {
 			m := messages[0]
 			message := &azservicebus.Message{MessageID: &m.id, Body: m.body, ApplicationProperties: map[string]any{"tenant": "acme"}}
+			for _, h := range m.headers {
+				message.ApplicationProperties[h[0]] = h[1]
+			}
 			if m.key != "" {
 				message.SessionID = &m.key
 			}

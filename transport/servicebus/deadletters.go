@@ -252,7 +252,7 @@ func (q *deadLetters) Send(ctx context.Context, letters []*deadletter.Letter) er
 
 // apart splits many messages into a few parts that can be sent at once. Those of a key stay together, in order.
 func apart(messages []*outgoing) [][]*outgoing {
-	const least, most = 500, 8
+	const least, most = 256, 16
 	parts, byKey := make([][]*outgoing, min((len(messages)+least-1)/least, most)), map[string]int{}
 	for i, m := range messages {
 		key := value(m.Properties.GroupID)

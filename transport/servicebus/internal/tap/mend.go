@@ -130,7 +130,8 @@ func (m *mender) sound(code uint64, key, value []byte) bool {
 
 // decodable asks go-amqp about all but the commonest types.
 func decodable(value []byte) (ok bool) {
-	if text(value) != nil || value[0] == typeLong || value[0] == typeSmallLong || value[0] == typeTimestamp {
+	switch value[0] {
+	case typeString8, typeString32, typeLong, typeSmallLong, typeInt, typeSmallInt, typeTimestamp, typeUUID, typeSymbol8, typeSymbol32:
 		return true
 	}
 	defer func() { ok = recover() == nil && ok }()
