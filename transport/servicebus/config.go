@@ -31,6 +31,9 @@ type Config struct {
 	// AdminPort is where admin calls go. Zero means the URL's port, or 443; and
 	// 5300 for Microsoft's emulator on its usual port.
 	AdminPort int `yaml:"admin_port"`
+	// AllowUntestedSDK lets the transport start in a program that is built with a later
+	// minor release of azservicebus or go-amqp than Settle was tested with.
+	AllowUntestedSDK bool `yaml:"allow_untested_sdk"`
 	// Sources holds settings for some sources, under [transport.Source.String].
 	Sources map[string]SourceConfig `yaml:"sources"`
 }

@@ -64,6 +64,9 @@ func (t *Transport) connect(hooks tap.Hooks) (c *connection, err error) {
 	}
 	c = &connection{}
 	c.life, c.end = context.WithCancelCause(context.Background())
+	if !t.config.AllowUntestedSDK {
+		hooks.Opening = func(version string) error { return checkVersion(sdkModule, version) }
+	}
 	hooks.Ended = func(err error) {
 		if errors.Is(err, net.ErrClosed) {
 			err = errReset // any other closer has given its own cause first

@@ -148,6 +148,76 @@ func TestASlowClaimKeepsItsPageAndOffersEachLetterOnce(t *testing.T) {
 	}
 }
 
+func TestThePageAheadIsKeptLockedAndThenGivenBack(t *testing.T) {
+	t.Parallel()
+	const lock, total = 3 * time.Second, 200
+	n := startQueue(t, sbtest.Queue{LockDuration: lock})
+	n.bury(ordersDLQ, total)
+	queue := deadLetters(t, n.client, orders())
+	pages, removed := 0, 0
+	for page, err := range queue.Claim(t.Context()) {
+		check(t, err)
+		if pages++; pages == 1 {
+			testenv.Eventually(t, "letters to be read ahead", func() bool { return n.Calls(sbtest.OpDeliver, ordersDLQ) > len(page) })
+			time.Sleep(lock + lock/4)
+		}
+		check(t, queue.Remove(t.Context(), page))
+		if removed += len(page); pages == 2 {
+			break
+		}
+	}
+	left := n.messages(ordersDLQ)
+	if delivered := n.Calls(sbtest.OpDeliver, ordersDLQ); len(left) != total-removed || delivered > total {
+		t.Fatalf("%d letters were delivered and %d removed, and %d of %d are left", delivered, removed, len(left), total)
+	}
+	for i, m := range left {
+		if m.Locked || m.ID != strconv.Itoa(removed+i) {
+			t.Fatalf("letter %d was left as %+v", removed+i, m)
+		}
+	}
+}
+
+func TestAClaimOfLargeLettersReadsLittleAhead(t *testing.T) {
+	t.Parallel()
+	const size, total, perPage = 1 << 20, 80, 17
+	n := start(t, sbtest.Config{MaxMessageSize: 2 * size, Queues: []sbtest.Queue{{Name: "orders"}}})
+	encoded, err := amqp.NewMessage(make([]byte, size)).MarshalBinary()
+	check(t, err)
+	for range total {
+		check(t, n.EnqueueRaw(ordersDLQ, encoded))
+	}
+	for page, err := range deadLetters(t, n.client, orders()).Claim(t.Context()) {
+		check(t, err)
+		testenv.Eventually(t, "letters to be read ahead", func() bool { return n.Calls(sbtest.OpDeliver, ordersDLQ) > max(len(page), 32) })
+		if ahead := n.Calls(sbtest.OpDeliver, ordersDLQ) - max(len(page), 32); ahead > perPage {
+			t.Errorf("%d letters of 1 MiB were read ahead", ahead)
+		}
+		break
+	}
+}
+
+func TestLettersSentAtOnceKeepEachKeysOrder(t *testing.T) {
+	t.Parallel()
+	n := startQueue(t, sbtest.Queue{})
+	letters := make([]*deadletter.Letter, 1500)
+	for i := range letters {
+		letters[i] = &deadletter.Letter{Message: handler.Message{ID: strconv.Itoa(i), Key: []string{"", "a", "b", strconv.Itoa(i / 400)}[i%4]}}
+	}
+	n.Inject(sbtest.Fault{Op: sbtest.OpSend}) // one part is late
+	check(t, deadLetters(t, n.client, orders()).Send(t.Context(), letters))
+	sent, last := n.messages("orders"), map[string]int{}
+	for _, m := range sent {
+		i, _ := strconv.Atoi(m.Properties["settle-id"].(string))
+		if m.SessionID != "" && i < last[m.SessionID] {
+			t.Fatalf("with key %q, letter %d came after %d", m.SessionID, i, last[m.SessionID])
+		}
+		last[m.SessionID] = i
+	}
+	if len(sent) != len(letters) {
+		t.Errorf("%d of %d letters were sent", len(sent), len(letters))
+	}
+}
+
 func TestAClaimDoesNotStartAgainWhenTheLinkIsSlow(t *testing.T) {
 	t.Parallel()
 	n := startQueue(t, sbtest.Queue{})

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -14,13 +15,7 @@ import (
 	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
-// maxCredit stays clear of [tap.NoCredit].
-const maxCredit = 4096
-
-var (
-	errLinkLost  = errors.New("the link was lost")
-	errOutOfStep = errors.New("the SDK did not hand over the messages that the broker sent")
-)
+var errLinkLost = errors.New("the link was lost")
 
 // An arrival is a message of a feed.
 type arrival struct {
@@ -124,7 +119,7 @@ func (f *feed) take(ctx context.Context, deliveries []tap.Delivery) error {
 
 func (f *feed) grant(ended context.Context) error {
 	f.mu.Lock()
-	f.granted = max(f.granted, min(f.allowed, f.taken+maxCredit))
+	f.granted = max(f.granted, min(f.allowed, f.taken+tap.MaxCredit))
 	credit := int(f.granted - f.taken)
 	if f.revoking {
 		credit, f.revoking, f.allowed, f.granted = tap.NoCredit, false, 0, 0
@@ -156,7 +151,7 @@ func (f *feed) receive(ctx context.Context, n int, announced []tap.Delivery) (in
 	for i, m := range messages {
 		var tag [16]byte
 		if copy(tag[:], m.RawAMQPMessage.DeliveryTag); i >= len(announced) || tag != announced[i].Tag {
-			return i, errOutOfStep
+			return i, fmt.Errorf("%w (it handed over other messages than the broker sent)", tap.ErrUnknownSDK)
 		}
 		f.queue = append(f.queue, arrival{m, announced[i]})
 		f.taken++

@@ -14,8 +14,9 @@ import (
 	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
-// settlers is high because a Settle call is one round trip of waiting, whatever its size.
-const settlers = 64
+// A Settle call is one round trip of waiting, whatever its size, so many overlap. A session
+// waits for each of its settlements; without sessions, fewer and larger calls cost less.
+const plainSettlers, sessionSettlers = 16, 64
 
 // Open links to a source and to those of its side entities that exist and that rights allow.
 func (t *Transport) Open(ctx context.Context, source transport.Source, plan transport.Plan) (transport.Receiver, error) {
@@ -92,10 +93,13 @@ func (r *receiver) link(ctx context.Context) error {
 	if side != nil {
 		r.inlets = append(r.inlets, side)
 	}
-	onlySessions := true
+	onlySessions, settlers := true, plainSettlers
 	for _, in := range r.inlets {
 		_, sessions := in.(*sessionInlet)
 		onlySessions = onlySessions && sessions
+		if sessions {
+			settlers = sessionSettlers
+		}
 	}
 	retryErr := errors.Join(sideErr, sendErr)
 	r.traits = transport.Traits{

@@ -11,6 +11,7 @@ import (
 
 	"github.com/settle/settle/internal/timing"
 	"github.com/settle/settle/transport"
+	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
 const (
@@ -138,7 +139,7 @@ func (p *pump) admit(ctx context.Context, sink transport.Sink) {
 	for ; len(messages) > 0; messages = messages[1:] {
 		c := p.r.receiptFor(p.entity, p, messages[0].message)
 		c.onWire = messages[0].delivery
-		p.seen, p.largest = min(p.seen+1, maxCredit), max(p.largest, c.size)
+		p.seen, p.largest = min(p.seen+1, tap.MaxCredit), max(p.largest, c.size)
 		if !p.r.ReceiveAndDelete && (bytes <= 0 || !p.screen(c)) {
 			break
 		}

@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -50,7 +51,7 @@ var (
 	_ transport.Peeker        = (*Transport)(nil)
 )
 
-// New checks the configuration. It does not connect.
+// New checks the configuration, and the SDK's version. It does not connect.
 func New(config Config) (*Transport, error) {
 	config.Sources = maps.Clone(config.Sources)
 	t := &Transport{config: config}
@@ -64,6 +65,11 @@ func (t *Transport) setUp() (err error) {
 	t.endpoint, err = parseEndpoint(t.config.URL)
 	if err = errors.Join(err, t.config.validate()); err != nil {
 		return err
+	}
+	if build, _ := debug.ReadBuildInfo(); !t.config.AllowUntestedSDK {
+		if err = checkBuild(build); err != nil {
+			return err
+		}
 	}
 	t.senders.transport, t.senders.needs, t.senders.attach = t, rightSend, attachSender
 	t.readers.transport, t.readers.needs = t, rightListen

@@ -101,6 +101,32 @@ func TestARefusedCompletionIsNotTakenForSuccess(t *testing.T) {
 	}
 }
 
+func TestEachOfManyCompletionsHasItsOwnOutcome(t *testing.T) {
+	t.Parallel()
+	const total = 10
+	n := startQueue(t, sbtest.Queue{})
+	n.publish("orders", total, 0)
+	l := open(t, n.client, orders())
+	var all []transport.Settlement
+	for _, d := range l.await(t, total) {
+		all = append(all, transport.Settlement{Delivery: d})
+	}
+	n.Inject(sbtest.Fault{Op: sbtest.OpComplete, Skip: 2, Condition: "com.microsoft:message-lock-lost"})
+	n.Inject(sbtest.Fault{Op: sbtest.OpComplete, Skip: 4})
+	n.Inject(sbtest.Fault{Op: sbtest.OpComplete, Skip: 6, Action: sbtest.Drop})
+	n.Inject(sbtest.Fault{Op: sbtest.OpComplete, Skip: 8, Action: sbtest.Drop, After: true})
+	l.Settle(t.Context(), all)
+	// The broker never says that it has removed the ninth.
+	for i, s := range all {
+		if inDoubt := i == 2 || i == 8; (s.Err != nil) != inDoubt || errors.Is(s.Err, transport.ErrLeaseLost) != inDoubt {
+			t.Errorf("completion %d gave %v", i, s.Err)
+		}
+	}
+	if left := n.messages("orders"); len(left) != 1 || left[0].ID != "2" {
+		t.Errorf("%+v are left, want message 2 alone", left)
+	}
+}
+
 func TestSettlingOnADeadConnectionFailsWithoutReconnecting(t *testing.T) {
 	t.Parallel()
 	n := startQueue(t, sbtest.Queue{})

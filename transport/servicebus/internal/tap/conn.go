@@ -25,6 +25,12 @@ import (
 // It is the most that the SDK allows, so the link can get none afterwards.
 const NoCredit = 5000
 
+// MaxCredit is the most that a link can really be given. Any grant above it counts as [NoCredit].
+const MaxCredit = 4096
+
+// ErrUnknownSDK ends a connection on which the SDK does what this package does not expect.
+var ErrUnknownSDK = errors.New("the Azure SDK does not behave like the version that Settle was tested with; build with the azservicebus and go-amqp of Settle's go.mod")
+
 const (
 	frameHeader  = 8
 	maxFrame     = 16 << 20
@@ -35,8 +41,11 @@ const (
 
 // Hooks tell the owner of a [Conn] what happens on it. Any may be nil.
 type Hooks struct {
+	// Opening is given the version that the SDK is about to announce. An error ends the connection.
+	Opening func(version string) error
 	// Arriving is called before messages are passed to the SDK, and holds them,
-	// with all else that the broker sent, until it returns.
+	// with all else that the broker sent, until it returns. With it, the SDK must pass
+	// each of them on, and [Conn.Accept] can complete them.
 	Arriving func([]Delivery)
 	// Detached is called when the broker ends or refuses a link with an error.
 	Detached func(*amqp.Error)
@@ -103,10 +112,7 @@ func (c *Conn) fill() error {
 	}
 	rest := c.in[:len(c.in)+n]
 	for len(rest) >= frameHeader {
-		size := int(binary.BigEndian.Uint32(rest))
-		if bytes.HasPrefix(rest, []byte("AMQP")) { // a protocol header
-			size = frameHeader
-		}
+		size := frameSize(rest)
 		if size < frameHeader || size > maxFrame {
 			return errors.New("the server does not speak AMQP 1.0")
 		}
@@ -176,6 +182,10 @@ func (c *Conn) passTransfer(channel uint16, head, list, payload []byte) {
 }
 
 func (c *Conn) Write(frame []byte) (int, error) {
+	if err := c.check(frame); err != nil {
+		c.end(err)
+		return 0, err
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(c.unsent) > maxUnsent && c.err == nil {
@@ -188,6 +198,34 @@ func (c *Conn) Write(frame []byte) (int, error) {
 	c.rewrite(c.unsent[len(c.unsent)-len(frame):])
 	c.changed.Broadcast()
 	return len(frame), nil
+}
+
+// check refuses a write that would spoil the stream, or the order of messages.
+func (c *Conn) check(frame []byte) error {
+	if len(frame) < frameHeader || frameSize(frame) != len(frame) {
+		return fmt.Errorf("%w (it wrote something other than one frame)", ErrUnknownSDK)
+	}
+	switch code, list, _ := performative(frame); {
+	case code == codeOpen && c.hooks.Opening != nil:
+		for key, value := range entries(field(list, 9)) {
+			if string(text(key)) == "version" {
+				return c.hooks.Opening(string(text(value)))
+			}
+		}
+	case code == codeDisposition && c.hooks.Arriving != nil:
+		if state, _ := described(field(list, 4)); state == codeReleased {
+			return fmt.Errorf("%w (it gave back a message unasked)", ErrUnknownSDK)
+		}
+	}
+	return nil
+}
+
+// frameSize reads a frame's header, or a protocol header.
+func frameSize(header []byte) int {
+	if bytes.HasPrefix(header, []byte("AMQP")) {
+		return frameHeader
+	}
+	return int(binary.BigEndian.Uint32(header))
 }
 
 // rewrite changes an outgoing frame in place, or notes what it ends.
@@ -204,7 +242,7 @@ func (c *Conn) rewrite(frame []byte) {
 			}
 		}
 	case codeFlow:
-		if credit := field(list, 6); number(credit) == NoCredit {
+		if credit := field(list, 6); number(credit) > MaxCredit {
 			clear(credit[1:])
 			if c.hooks.Revoked != nil {
 				c.hooks.Revoked()

@@ -3,6 +3,7 @@ package tap
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"io"
 	"net"
 	"slices"
@@ -95,6 +96,7 @@ func TestOnlyABareAbandonAndNoCreditAreRewritten(t *testing.T) {
 		{disposition("\x00\x53\x27\x45"), disposition("\x00\x53\x26\x45")},
 		{disposition(deferral), disposition(deferral)},
 		{flow("\x70\x00\x00\x13\x88"), flow("\x70\x00\x00\x00\x00")},
+		{flow("\x70\x00\x00\x13\x00"), flow("\x70\x00\x00\x00\x00")},
 		{flow("\x70\x00\x00\x03\xe8"), flow("\x70\x00\x00\x03\xe8")},
 		{transfer(0, false, []byte("\x00\x53\x27\x45")), transfer(0, false, []byte("\x00\x53\x27\x45"))},
 	} {
@@ -105,6 +107,27 @@ func TestOnlyABareAbandonAndNoCreditAreRewritten(t *testing.T) {
 		_ = conn.Close()
 		if got := socket.output.Bytes(); !bytes.Equal(got, c[1]) {
 			t.Errorf("%x was sent as %x, want %x", c[0], got, c[1])
+		}
+	}
+}
+
+func TestAnSDKThatBehavesOtherwiseEndsTheConnection(t *testing.T) {
+	whole := transfer(0, false, []byte("body"))
+	for name, write := range map[string][]byte{
+		"part of a frame":    whole[:len(whole)-1],
+		"two frames":         slices.Concat(whole, whole),
+		"TLS":                []byte("\x16\x03\x01\x00\x05hello"),
+		"a release, unasked": frame(0, codeDisposition, []string{"\x41", "\x43", "\x40", "\x40", "\x00\x53\x26\x45"}, nil),
+	} {
+		pipe, _ := net.Pipe()
+		socket := &script{Conn: pipe}
+		var causes []error
+		conn := New(socket, Hooks{Arriving: func([]Delivery) {}, Ended: func(err error) { causes = append(causes, err) }})
+		_, _ = conn.Write(write)
+		_, err := conn.Write(whole)
+		_ = conn.Close()
+		if !errors.Is(err, ErrUnknownSDK) || !errors.Is(causes[0], ErrUnknownSDK) || socket.output.Len() > 0 {
+			t.Errorf("after %s: Write gave %v, the connection ended with %v, and %x was sent", name, err, causes[0], socket.output.Bytes())
 		}
 	}
 }
@@ -129,9 +152,10 @@ func FuzzMend(f *testing.F) {
 
 func FuzzRead(f *testing.F) {
 	f.Add(transfer(0, false, numbered(nil, []byte("body"))))
+	f.Add(slices.Concat(begin(0, 0), answer(0, "\x43", "\x52\x02", rejected)))
 	f.Add(frame(0, codeDetach, []string{"\x43", "\x41", "\x00\x53\x1d\xc0\x04\x01\xa3\x01x"}, nil))
 	f.Fuzz(func(t *testing.T, input []byte) {
-		hooks := Hooks{Detached: func(*amqp.Error) {}}
+		hooks := Hooks{Detached: func(*amqp.Error) {}, Arriving: func([]Delivery) {}}
 		if whole, single := play(input, len(input)+1, hooks), play(input, 1, hooks); !bytes.HasPrefix(single, whole) {
 			t.Errorf("read at once it gives %x, and by the byte %x", whole, single)
 		}

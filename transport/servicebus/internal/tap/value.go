@@ -7,6 +7,7 @@ import (
 
 // Descriptors and type constructors of AMQP 1.0.
 const (
+	codeOpen        = 0x10
 	codeBegin       = 0x11
 	codeFlow        = 0x13
 	codeTransfer    = 0x14
