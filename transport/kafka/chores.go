@@ -61,7 +61,7 @@ func (r *receiver) report(c *chore, trouble error) {
 	defer r.reporting.Unlock()
 	if r.link.Err() == nil && (trouble != nil || c.trouble != nil) {
 		c.trouble = trouble
-		r.sink.Report(r.transport.failed("consume", cmp.Or(r.scout.trouble, r.committer.trouble)))
+		r.sink.Report(r.transport.failed("consume", cmp.Or(r.scout.trouble, r.committer.trouble, r.lookout.trouble)))
 	}
 }
 

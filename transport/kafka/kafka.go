@@ -17,6 +17,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
@@ -31,6 +32,8 @@ type Transport struct {
 	defaults []kgo.Opt
 	producer *producer
 	groups   *groups
+	// longTransaction is the constant of that name, but for tests.
+	longTransaction time.Duration
 
 	mu     sync.Mutex
 	shared *kgo.Client
@@ -58,7 +61,7 @@ func New(config Config) (*Transport, error) {
 	if err := kgo.ValidateOpts(slices.Concat(defaults, config.Options)...); err != nil {
 		return nil, fmt.Errorf("kafka: Config.Options: %w", err)
 	}
-	t := &Transport{config: config, hosts: strings.Join(addr.hosts, ","), defaults: defaults}
+	t := &Transport{config: config, hosts: strings.Join(addr.hosts, ","), defaults: defaults, longTransaction: longTransaction}
 	t.producer, t.groups = &producer{transport: t}, &groups{transport: t}
 	return t, nil
 }

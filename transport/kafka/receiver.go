@@ -20,7 +20,7 @@ import (
 )
 
 // A receiver consumes a source and its retry topics. The goroutine in Receive fetches
-// and delivers (intake.go). Two more do its chores (chores.go).
+// and delivers (intake.go). Three more do its chores (chores.go).
 //
 // Lock order: delivering or committing, then mu.
 type receiver struct {
@@ -45,7 +45,10 @@ type receiver struct {
 	// The scout takes up new partitions. It is not the committer, so that a broker
 	// that is down holds up no commit for the partitions on others.
 	scout, committer chore
-	reporting        sync.Mutex // keeps reports in order, and guards the chores' troubles
+	// The lookout watches for transactions that hang, and alone uses barriers.
+	lookout   chore
+	barriers  barriers
+	reporting sync.Mutex // keeps reports in order, and guards the chores' troubles
 	// doubted is set when a connection fails, until the cluster answers again.
 	doubted atomic.Bool
 
@@ -109,6 +112,7 @@ func (t *Transport) open(ctx context.Context, source transport.Source, plan tran
 		transport: t, layout: l, plan: plan, log: plan.Logger, gauge: new(gauge),
 		topics: map[string]*topic{}, delays: map[string]time.Duration{}, partitions: map[place]*partition{},
 		scout: newChore(), committer: newChore(), committing: make(timing.Turn, 1), metadataLimit: metadataLimit,
+		lookout: newChore(), barriers: barriers{open: map[place]barrier{}},
 	}
 	if err := r.connect(); err != nil {
 		return nil, err
@@ -195,6 +199,7 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 		r.mu.Unlock()
 		r.running.Go(func() { r.repeat(&r.scout, scoutInterval, r.scoutOnce) })
 		r.running.Go(func() { r.repeat(&r.committer, r.transport.config.CommitInterval, r.commitOnce) })
+		r.running.Go(func() { r.repeat(&r.lookout, r.transport.longTransaction/looksPerLongTransaction, r.lookOutOnce) })
 		err = newIntake(r).run(intakeCtx)
 	}
 
