@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -161,8 +160,14 @@ func (s *scheduler) backOff(it *item, v *middleware.Verdict) {
 func (s *scheduler) canCopy(it *item) bool { return s.plan.BrokerRetry && it.tenure.link.traits.Retry }
 
 // crowded reports whether messages that wait in place are about to slow the others.
+// A broker that minds waiters is slowed by even one, so it gets a rest after too many.
 func (s *scheduler) crowded(l *link) bool {
-	return s.lingering.messages >= min(s.Window/2, cmp.Or(l.traits.Waiters, s.Window)) || s.lingering.bytes >= s.WindowBytes/2
+	const rest = 30 // seconds
+	now := s.clock.Load()
+	if most := l.traits.Waiters; most > 0 && s.lingering.messages >= most {
+		l.crowdedUntil = now + rest
+	}
+	return now < l.crowdedUntil || s.lingering.messages >= s.Window/2 || s.lingering.bytes >= s.WindowBytes/2
 }
 
 func (s *scheduler) retryByCopy(it *item) {

@@ -43,6 +43,8 @@ type link struct {
 	// The scheduler's lock guards the rest.
 	lanes  [laneKinds]lane
 	closed bool
+	// crowdedUntil is the scheduler's clock when retries may wait in place again.
+	crowdedUntil int64
 }
 
 func (s *scheduler) open(ctx context.Context) (*link, error) {

@@ -100,12 +100,26 @@ func TestShortWaitsKeepToWhatTheBrokerBears(t *testing.T) {
 	inRig(t, func(r *rig) {
 		r.send(numbered("m%d", 50)...)
 		w := worker.New(fussyBroker{r.broker}, r.config)
-		w.Handle(worker.Consumer{Source: source}, handler.Func(fail))
+		w.Handle(worker.Consumer{Source: source}, handler.Func(func(_ context.Context, m *handler.Message) error {
+			if m.Attempt == 1 {
+				return errFailed
+			}
+			return nil
+		}))
 		p := r.run(w)
-		pass(100 * time.Millisecond)
-		if s := p.Status()[0]; s.Held != 2 {
-			r.Errorf("status is %+v, want 2 held", s)
+		wantHeld := func(when string, n int) {
+			pass(100 * time.Millisecond)
+			if s := p.Status()[0]; s.Held != n {
+				r.Errorf("%s the status is %+v, want %d held", when, s, n)
+			}
 		}
+		wantHeld("at first", 2)
+		pass(10 * time.Second)
+		r.send("soon")
+		wantHeld("soon after the crowd", 0)
+		pass(time.Minute)
+		r.send("later")
+		wantHeld("long after it", 1)
 	})
 }
 
