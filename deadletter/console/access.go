@@ -8,7 +8,9 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 )
 
 const policy = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; " +
@@ -76,20 +78,24 @@ func (c *Console) identify(r *http.Request) (user string, ok bool) {
 	if c.config.Authenticate != nil {
 		return c.config.Authenticate(r)
 	}
-	want := c.session()
-	return "", slices.ContainsFunc(r.CookiesNamed(want.Name), func(got *http.Cookie) bool {
-		return hmac.Equal([]byte(got.Value), []byte(want.Value))
+	return "", slices.ContainsFunc(r.CookiesNamed(c.cookieName()), func(got *http.Cookie) bool {
+		text, _, _ := strings.Cut(got.Value, ".")
+		expiry, _ := strconv.ParseInt(text, 10, 64)
+		return time.Now().Unix() < expiry && hmac.Equal([]byte(got.Value), []byte(c.session(expiry)))
 	})
 }
 
-// session derives the cookie from the token, so that it holds on every replica. Its
-// name does too, since consoles on one host share cookies whatever their ports.
-func (c *Console) session() *http.Cookie {
-	return &http.Cookie{
-		Name: "settle-" + c.sign("name")[:8], Value: c.sign("session"),
-		HttpOnly: true, SameSite: http.SameSiteLaxMode,
-	}
+// sessionLife is how long a sign-in with the token lasts.
+const sessionLife = 12 * time.Hour
+
+// session signs a Unix time with the token, so that the cookie holds until then on every replica.
+func (c *Console) session(expiry int64) string {
+	text := strconv.FormatInt(expiry, 10)
+	return text + "." + c.sign("session "+text)
 }
+
+// cookieName follows the token, since consoles on one host share cookies whatever their ports.
+func (c *Console) cookieName() string { return "settle-" + c.sign("name")[:8] }
 
 func (c *Console) sign(s string) string {
 	mac := hmac.New(sha256.New, []byte(c.config.Token))
@@ -108,9 +114,10 @@ func (c *Console) admit(w http.ResponseWriter, r *http.Request, token, next stri
 		c.askToken(w, next, true)
 		return
 	}
-	cookie := c.session()
-	cookie.Secure = r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https"
-	http.SetCookie(w, cookie)
+	http.SetCookie(w, &http.Cookie{
+		Name: c.cookieName(), Value: c.session(time.Now().Add(sessionLife).Unix()), MaxAge: int(sessionLife.Seconds()),
+		HttpOnly: true, SameSite: http.SameSiteLaxMode, Secure: r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https",
+	})
 	redirect(w, next)
 }
 

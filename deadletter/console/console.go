@@ -40,7 +40,7 @@ type Config struct {
 	Title string
 
 	// Token is the secret that signs an operator in, of at least 16 characters. It is
-	// typed into the page, or given once as ?token= in its address.
+	// typed into the page, or given once as ?token= in its address. A sign-in lasts 12 hours.
 	Token string
 	// Authenticate replaces Token in a server that knows its users. The name goes
 	// into the journal and the log.

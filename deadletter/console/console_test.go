@@ -5,10 +5,9 @@ import (
 	"errors"
 	"iter"
 	"net/http"
-	"net/url"
 	"os"
 	"path/filepath"
-	"regexp"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -120,10 +119,7 @@ func TestLetterThatDiedAfterTheCountIsLeft(t *testing.T) {
 		q := &fake.Queue{}
 		q.Add(&deadletter.Letter{Record: deadletter.Record{DeadAt: time.Now()}}, &deadletter.Letter{Message: handler.Message{Key: "skipped"}})
 		v := visit(t, configFor(t, q))
-		form := url.Values{}
-		for _, field := range regexp.MustCompile(`type="hidden" name="(\w+)" value="(.*?)"`).FindAllStringSubmatch(v.get("confirm?do=redrive&"+billing).html, -1) {
-			form.Add(field[1], field[2])
-		}
+		form := v.confirm()
 		q.Add(&deadletter.Letter{Record: deadletter.Record{DeadAt: time.Now().Add(time.Second)}})
 		v.start(form.Encode())
 		if synctest.Wait(); len(q.Sent()) != 1 {
@@ -153,13 +149,48 @@ func (q *slowQueue) Browse(ctx context.Context) iter.Seq2[*deadletter.Letter, er
 	}
 }
 
+func TestChangeStartedBeforeTheCountEndsTakesOnlyWhatWasCounted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := incident(5000)
+		v := visit(t, configFor(t, &slowQueue{Queue: q, t: t}))
+		if got := v.do(http.MethodPost, "start", "do=discard&by=a&why=b&"+billing); got.Code != http.StatusBadRequest {
+			t.Errorf("a form with no count got %d", got.Code)
+		}
+		form := v.confirm()
+		v.do(http.MethodPost, "start", form.Encode())
+		time.Sleep(time.Hour)
+		if shown, _ := strconv.Atoi(form.Get("shown")); shown == 0 || shown == 5000 || q.Depth() != 5000-shown {
+			t.Errorf("the page showed %d letters, and %d were taken", shown, 5000-q.Depth())
+		}
+	})
+}
+
+func TestSignInExpires(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		v := visit(t, configFor(t, incident(1)))
+		if cookie := v.get("?token=" + token).Header().Get("Set-Cookie"); !strings.Contains(cookie, "Max-Age=43200") {
+			t.Errorf("the browser is not told when to drop %s", cookie)
+		}
+		time.Sleep(12*time.Hour - time.Second)
+		if got := v.get("").Code; got != http.StatusOK {
+			t.Errorf("just before the end, got %d", got)
+		}
+		time.Sleep(2 * time.Second)
+		for _, cookie := range []string{v.cookie, strings.Replace(v.cookie, "=", "=9", 1)} {
+			if got := v.do(http.MethodGet, "", "", "Cookie", cookie).Code; got != http.StatusUnauthorized {
+				t.Errorf("after the end, %s got %d", cookie, got)
+			}
+		}
+	})
+}
+
 func TestPagesDoNotWaitForTheEndOfADeepQueue(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		v := visit(t, configFor(t, &slowQueue{Queue: incident(5000), t: t}))
 		start := time.Now()
 		v.expect("queue?"+billing, "Reading 5,000 letters", "ValidationFailed", "1–50 of")
 		v.expect("letter?ref=3&"+billing, "Error chain")
-		v.expect("confirm?do=redrive&"+billing, "Redrive at least")
+		v.expect("confirm?do=redrive&"+billing, "Redrive the first")
 		v.expect("queue?text=coupon&"+billing, "Waiting to read")
 		if took := time.Since(start); took > time.Second {
 			t.Errorf("the pages took %v", took)

@@ -8,6 +8,8 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -125,8 +127,18 @@ func (v *visitor) do(method, address, form string, headers ...string) answer {
 
 func (v *visitor) get(address string) answer { return v.do(http.MethodGet, address, "") }
 
+// start posts a form whose page showed more letters than there are, unless it says otherwise.
 func (v *visitor) start(form string, headers ...string) answer {
-	return v.do(http.MethodPost, "start", billing+"&"+form, headers...)
+	return v.do(http.MethodPost, "start", billing+"&"+form+"&shown=1000000", headers...)
+}
+
+// confirm gives the hidden fields of the page that asks before a redrive.
+func (v *visitor) confirm() url.Values {
+	form := url.Values{}
+	for _, field := range regexp.MustCompile(`type="hidden" name="(\w+)" value="(.*?)"`).FindAllStringSubmatch(v.get("confirm?do=redrive&"+billing).html, -1) {
+		form.Add(field[1], field[2])
+	}
+	return form
 }
 
 // expect checks that a page holds each text.

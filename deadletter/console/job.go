@@ -86,7 +86,7 @@ type confirmPage struct {
 	Own, Keyed, Foreign, Conflicts int
 	// Named is set if the letters were picked one by one, and Exact if all have been counted.
 	Named, Exact bool
-	// Newest is the latest time of death among those counted, if the count is exact.
+	// Newest is the latest time of death among those counted.
 	Newest string
 }
 
@@ -106,7 +106,7 @@ func (c *Console) confirm(w http.ResponseWriter, r request) error {
 		frame: c.frame("Confirm "+verb, s.Running), selection: s, Verb: verb, User: r.user,
 		Named: len(q.filter.Refs)+len(q.filter.IDs) > 0, Exact: !s.Running && !s.Partial,
 	}
-	if newest, err := s.newest.UTC().MarshalText(); err == nil && p.Exact && !ok {
+	if newest, err := s.newest.UTC().MarshalText(); err == nil && !ok {
 		p.Newest = string(newest)
 	}
 	p.Own = s.Count
@@ -160,7 +160,7 @@ func parseOrder(r request, verb string, q query) (order, error) {
 	// No more are moved than the operator was shown, whatever has arrived since.
 	if shown := int(number("shown")); shown > 0 {
 		o.Limit = min(cmp.Or(o.Limit, shown), shown)
-	} else if r.Form.Has("shown") && !o.DryRun {
+	} else if !o.DryRun {
 		return o, badRequest("No letter is selected.")
 	}
 	if r.Form.Has("newest") {
