@@ -6,18 +6,19 @@ import (
 	"fmt"
 	"iter"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/deadletter"
 	"github.com/settle/settle/internal/timing"
+	"github.com/settle/settle/transport/servicebus/internal/tap"
 )
 
 const (
-	// maxPassed bounds the memory of a claim, at about 100 bytes for each letter that stays.
+	// maxPassed bounds the memory of a claim, at about 150 bytes for each letter that stays.
 	maxPassed = 500_000
 	// claimIdle is how long a claim waits for letters before it looks why none come.
 	// It doubles with each pass, up to maxClaimIdle, in case the broker is throttling.
@@ -80,7 +81,7 @@ func (p *pace) crawls(period time.Duration) bool {
 
 // A lock is zero once it is given back.
 type lock struct {
-	token [16]byte
+	grip  grip
 	until int64 // in Unix seconds, on the broker's clock
 }
 
@@ -243,30 +244,27 @@ func (c *claim) unlock(ctx context.Context, s *shelf) {
 	defer cancel()
 	f.revoke(revoking)
 
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(maxOverlap)
-	giveBack := func(m *azservicebus.ReceivedMessage) {
-		group.Go(func() error {
-			if err := dispose(ctx, ctx, f.link, m, abandon(nil)); !lockLost(err) {
-				return err
-			}
-			return nil
-		})
-	}
+	var grips []grip
 	for _, h := range s.letters {
-		h.putDown()
-		giveBack(h.message)
+		grips = append(grips, h.putDown().grip)
 	}
 	for _, a := range f.drain() {
-		giveBack(a.message)
+		grips = append(grips, a.grip())
+	}
+	gone := false
+	flush := func() {
+		gone = gone || slices.ContainsFunc(f.settle(ctx, ctx, tap.Released, grips), inDoubt)
+		grips = grips[:0]
 	}
 	for sequence, l := range c.passed {
-		if ctx.Err() == nil && l != (lock{}) && c.q.t.clock.left(time.Unix(l.until+1, 0)) > 0 {
-			giveBack(byToken(l.token))
+		if l != (lock{}) && c.q.t.clock.left(time.Unix(l.until+1, 0)) > 0 {
+			grips = append(grips, l.grip)
 		}
-		c.passed[sequence] = lock{}
+		if c.passed[sequence] = (lock{}); len(grips) >= maxPage {
+			flush()
+		}
 	}
-	_ = group.Wait()
+	flush()
 }
 
 // Remove completes all that it can, and returns the first failure.
@@ -283,11 +281,11 @@ func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) 
 	q.mu.Unlock()
 
 	for s, held := range byShelf {
-		arrivals := make([]arrival, len(held))
+		grips := make([]grip, len(held))
 		for i, h := range held {
-			arrivals[i] = h.arrival
+			grips[i] = h.grip()
 		}
-		for i, failure := range s.feed.complete(ctx, s.life, arrivals) {
+		for i, failure := range s.feed.settle(ctx, s.life, tap.Accepted, grips) {
 			if held[i].removed.Store(failure == nil); err == nil {
 				err = explain(failure, rightListen, s.entity)
 			}

@@ -179,7 +179,7 @@ func TestThePageAheadIsKeptLockedAndThenGivenBack(t *testing.T) {
 
 func TestAClaimOfLargeLettersReadsLittleAhead(t *testing.T) {
 	t.Parallel()
-	const size, total, perPage = 1 << 20, 80, 17
+	const size, total = 1 << 20, 64
 	n := start(t, sbtest.Config{MaxMessageSize: 2 * size, Queues: []sbtest.Queue{{Name: "orders"}}})
 	encoded, err := amqp.NewMessage(make([]byte, size)).MarshalBinary()
 	check(t, err)
@@ -188,11 +188,12 @@ func TestAClaimOfLargeLettersReadsLittleAhead(t *testing.T) {
 	}
 	for page, err := range deadLetters(t, n.client, orders()).Claim(t.Context()) {
 		check(t, err)
-		testenv.Eventually(t, "letters to be read ahead", func() bool { return n.Calls(sbtest.OpDeliver, ordersDLQ) > max(len(page), 32) })
-		if ahead := n.Calls(sbtest.OpDeliver, ordersDLQ) - max(len(page), 32); ahead > perPage {
-			t.Errorf("%d letters of 1 MiB were read ahead", ahead)
-		}
+		testenv.Eventually(t, "letters to be read ahead", func() bool { return n.Calls(sbtest.OpDeliver, ordersDLQ) > len(page) })
 		break
+	}
+	// The first 32 are asked for blindly, and then about 16 MiB.
+	if delivered := n.Calls(sbtest.OpDeliver, ordersDLQ); delivered > 32+20 {
+		t.Errorf("%d letters of 1 MiB were received for one page", delivered)
 	}
 }
 
@@ -230,7 +231,7 @@ func TestAClaimDoesNotStartAgainWhenTheLinkIsSlow(t *testing.T) {
 			continue
 		}
 		n.SetLatency(0)
-		if unlocked := n.Calls(sbtest.OpAbandon, ""); unlocked > 0 {
+		if unlocked := n.Calls(sbtest.OpRelease, "") + n.Calls(sbtest.OpAbandon, ""); unlocked > 0 {
 			t.Fatalf("%d letters were unlocked before page %d", unlocked, pages)
 		}
 	}

@@ -55,20 +55,16 @@ func dispose(ctx, life context.Context, link *azservicebus.Receiver, m *azservic
 	if err == nil || ctx.Err() != nil || !worthAgain(life, err) {
 		return err
 	}
-	return disposeByToken(ctx, life, link, m, d)
+	return disposeByToken(ctx, life, link, m.LockToken, d)
 }
 
-func disposeByToken(ctx, life context.Context, link *azservicebus.Receiver, m *azservicebus.ReceivedMessage, d disposition) error {
+func disposeByToken(ctx, life context.Context, link *azservicebus.Receiver, token [16]byte, d disposition) error {
 	again := func(err error) bool { return worthAgain(life, err) }
-	return persist(ctx, again, func() error { return d.once(ctx, link, byToken(m.LockToken)) })
+	return persist(ctx, again, func() error { return d.once(ctx, link, &azservicebus.ReceivedMessage{LockToken: token}) })
 }
 
 func worthAgain(life context.Context, err error) bool {
 	return life.Err() == nil && (tooLarge(err) || errors.Is(err, context.DeadlineExceeded))
-}
-
-func byToken(token [16]byte) *azservicebus.ReceivedMessage {
-	return &azservicebus.ReceivedMessage{LockToken: token}
 }
 
 // The broker's limits. A description may be longer, but other SDKs cannot send it on.

@@ -74,6 +74,9 @@ func lockLost(err error) bool {
 	return hasCode(err, azservicebus.CodeLockLost) || hasCondition(err, "com.microsoft:message-lock-lost")
 }
 
+// inDoubt reports whether a settlement may have left its message locked.
+func inDoubt(err error) bool { return err != nil && !lockLost(err) }
+
 func sessionTaken(err error) bool { return hasCondition(err, "com.microsoft:session-cannot-be-locked") }
 
 func tooLarge(err error) bool {

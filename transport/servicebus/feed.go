@@ -213,33 +213,48 @@ func (f *feed) catchUp(ctx context.Context) {
 	}
 }
 
-// complete gives nil for each message that the broker confirms it has removed. Those that
-// the link leaves in doubt, or refuses for any cause but a lost lock, go again by lock token.
-func (f *feed) complete(ctx, life context.Context, arrivals []arrival) []error {
-	deliveries := make([]tap.Delivery, len(arrivals))
-	for i, a := range arrivals {
-		deliveries[i] = a.delivery
-	}
-	onLink, cancel := context.WithTimeout(ctx, settleTimeout)
-	defer cancel()
-	errs := f.conn.socket.Load().Accept(onLink, deliveries)
-	if !slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+// A grip is all that it takes to settle a message of a feed.
+type grip struct {
+	delivery tap.Delivery
+	token    [16]byte
+}
+
+func (a arrival) grip() grip { return grip{a.delivery, a.message.LockToken} }
+
+// settle gives nil for each message whose outcome the broker confirms. Those that the link
+// leaves in doubt, or refuses for any cause but a lost lock, go again by lock token.
+func (f *feed) settle(ctx, life context.Context, outcome tap.Outcome, grips []grip) []error {
+	errs := f.settleOnLink(ctx, outcome, grips)
+	if !slices.ContainsFunc(errs, inDoubt) {
 		return errs
 	}
 
+	d := complete
+	if outcome == tap.Released {
+		d = abandon(nil)
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
 	var again errgroup.Group
 	again.SetLimit(maxOverlap)
 	for i, err := range errs {
-		if err == nil || lockLost(err) {
-			continue
+		if inDoubt(err) {
+			again.Go(func() error {
+				if errs[i] = cmp.Or(context.Cause(f.conn.life), context.Cause(life), ctx.Err()); errs[i] == nil {
+					errs[i] = disposeByToken(ctx, life, f.link, grips[i].token, d)
+				}
+				return nil
+			})
 		}
-		again.Go(func() error {
-			if errs[i] = cmp.Or(ctx.Err(), context.Cause(f.conn.life), context.Cause(life)); errs[i] == nil {
-				errs[i] = disposeByToken(ctx, life, f.link, arrivals[i].message, complete)
-			}
-			return nil
-		})
 	}
 	_ = again.Wait()
 	return errs
+}
+
+func (f *feed) settleOnLink(ctx context.Context, outcome tap.Outcome, grips []grip) []error {
+	deliveries := make([]tap.Delivery, len(grips))
+	for i, g := range grips {
+		deliveries[i] = g.delivery
+	}
+	return f.conn.socket.Load().Settle(ctx, outcome, deliveries, settleTimeout)
 }

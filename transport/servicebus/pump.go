@@ -185,14 +185,13 @@ func holdAll(receipts []*receipt) (release func()) {
 	}
 }
 
+// giveBack does not try again by lock token, which would cost a delivery.
 func (p *pump) giveBack(ctx context.Context, messages []arrival) {
-	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
-	defer cancel()
-	var all sync.WaitGroup
-	for _, a := range messages {
-		all.Go(func() { _ = abandon(nil)(ctx, p.feed.link, a.message) })
+	grips := make([]grip, len(messages))
+	for i, a := range messages {
+		grips[i] = a.grip()
 	}
-	all.Wait()
+	p.feed.settleOnLink(ctx, tap.Released, grips)
 }
 
 // lock returns nil if the message's lock ran out on its way here.
@@ -265,11 +264,11 @@ func (p *pump) dispose(ctx context.Context, c *receipt, d disposition) error {
 func (p *pump) complete(ctx context.Context, c *receipt) error { return p.completeAll(ctx, c)[0] }
 
 func (p *pump) completeAll(ctx context.Context, receipts ...*receipt) []error {
-	arrivals := make([]arrival, len(receipts))
+	grips := make([]grip, len(receipts))
 	for i, c := range receipts {
-		arrivals[i] = arrival{c.message, c.onWire}
+		grips[i] = grip{c.onWire, c.message.LockToken}
 	}
-	return p.feed.complete(ctx, p.r.life, arrivals)
+	return p.feed.settle(ctx, p.r.life, tap.Accepted, grips)
 }
 
 func (p *pump) release(ctx context.Context, c *receipt, mark *transport.Mark) error {

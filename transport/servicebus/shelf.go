@@ -36,7 +36,7 @@ type claimed struct {
 // putDown stops renewing the letter's lock, and returns it.
 func (h *claimed) putDown() lock {
 	h.lease.Release()
-	return lock{h.message.LockToken, value(h.message.LockedUntil).Unix()}
+	return lock{h.grip(), value(h.message.LockedUntil).Unix()}
 }
 
 // A shelf receives a claim's next page while the caller has the last, and keeps it locked.

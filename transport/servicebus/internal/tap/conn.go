@@ -5,7 +5,7 @@
 //   - It says when messages are about to arrive, and when the broker ends a link.
 //   - It turns an abandon without properties into a release, which the broker does
 //     not count as a delivery, and a grant of [NoCredit] into a grant of none.
-//   - It completes many messages in one call, and joins small writes.
+//   - It completes or releases many messages in one call, and joins small writes.
 package tap
 
 import (
@@ -45,7 +45,7 @@ type Hooks struct {
 	Opening func(version string) error
 	// Arriving is called before messages are passed to the SDK, and holds them,
 	// with all else that the broker sent, until it returns. With it, the SDK must pass
-	// each of them on, and [Conn.Accept] can complete them.
+	// each of them on, and [Conn.Settle] can settle them.
 	Arriving func([]Delivery)
 	// Detached is called when the broker ends or refuses a link with an error.
 	Detached func(*amqp.Error)

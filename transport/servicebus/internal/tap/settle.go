@@ -4,13 +4,28 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"math"
+	"time"
 
 	"github.com/Azure/go-amqp"
 )
 
-// ErrUnconfirmed says that the broker may or may not have accepted a delivery.
-var ErrUnconfirmed = errors.New("the broker did not confirm the completion")
+// ErrUnconfirmed says that the broker may or may not have settled a delivery.
+var ErrUnconfirmed = errors.New("the broker did not confirm the settlement")
+
+// errReleased is the one answer that confirms a release and not a completion.
+var errReleased = fmt.Errorf("%w: it released the message", ErrUnconfirmed)
+
+// An Outcome is a way to settle a delivery.
+type Outcome byte
+
+const (
+	// Accepted completes a message.
+	Accepted Outcome = codeAccepted
+	// Released gives it back, and costs no delivery.
+	Released Outcome = codeReleased
+)
 
 // A Delivery is a message as its AMQP session knows it.
 type Delivery struct {
@@ -27,23 +42,25 @@ type session struct {
 	waiting map[uint32]waiter // by delivery id; nil once it has ended
 }
 
-// A waiter is one delivery of a call to Accept.
+// A waiter is one delivery of a call to Settle.
 type waiter struct {
 	call  *call
 	index int
 }
 
 type call struct {
+	outcome Outcome
 	results []error
 	left    int
 	done    chan struct{}
 }
 
-// Accept completes deliveries, and gives for each nil if the broker confirmed that, the
-// *amqp.Error with which it refused, or [ErrUnconfirmed]. It sends the SDK's own frames,
-// one for each, without the SDK's goroutine and five hand-overs for each.
-func (c *Conn) Accept(ctx context.Context, deliveries []Delivery) []error {
-	k := &call{results: make([]error, len(deliveries)), done: make(chan struct{})}
+// Settle gives for each delivery nil if the broker confirmed the outcome, the *amqp.Error
+// with which it refused, or [ErrUnconfirmed]. It stops waiting once a whole period of
+// patience brings no answer. It sends the SDK's own frames, one for each delivery, without
+// the goroutine and the hand-overs that the SDK spends on each.
+func (c *Conn) Settle(ctx context.Context, outcome Outcome, deliveries []Delivery, patience time.Duration) []error {
+	k := &call{outcome: outcome, results: make([]error, len(deliveries)), done: make(chan struct{})}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i, d := range deliveries {
@@ -51,21 +68,23 @@ func (c *Conn) Accept(ctx context.Context, deliveries []Delivery) []error {
 		if s := d.session; s != nil && s.waiting != nil && s.waiting[d.id].call == nil && c.err == nil && ctx.Err() == nil {
 			s.waiting[d.id] = waiter{k, i}
 			k.left++
-			c.unsent = appendAccept(c.unsent, s.channel, d.id)
+			c.unsent = appendDisposition(c.unsent, s.channel, d.id, outcome)
 		}
-	}
-	if k.left == 0 {
-		return k.results
 	}
 	c.changed.Broadcast()
 
-	c.mu.Unlock()
-	select {
-	case <-k.done:
-	case <-ctx.Done():
+	for before := 0; k.left > 0 && k.left != before && ctx.Err() == nil; {
+		before = k.left
+		c.mu.Unlock()
+		timer := time.NewTimer(patience)
+		select {
+		case <-k.done:
+		case <-timer.C:
+		case <-ctx.Done():
+		}
+		timer.Stop()
+		c.mu.Lock()
 	}
-	c.mu.Lock()
-
 	for i := 0; k.left > 0; i++ {
 		if d := deliveries[i]; d.session != nil && d.session.waiting[d.id].call == k {
 			d.session.answer(d.id, ErrUnconfirmed)
@@ -74,8 +93,8 @@ func (c *Conn) Accept(ctx context.Context, deliveries []Delivery) []error {
 	return k.results
 }
 
-// appendAccept adds an unsettled disposition, which the broker must answer.
-func appendAccept(b []byte, channel uint16, id uint32) []byte {
+// appendDisposition adds one that is unsettled, so that the broker must answer it.
+func appendDisposition(b []byte, channel uint16, id uint32, outcome Outcome) []byte {
 	fields := append(make([]byte, 0, 12), typeTrue)
 	switch {
 	case id == 0:
@@ -85,7 +104,7 @@ func appendAccept(b []byte, channel uint16, id uint32) []byte {
 	default:
 		fields = binary.BigEndian.AppendUint32(append(fields, typeUint), id)
 	}
-	fields = append(fields, typeNull, typeNull, typeDescribed, typeSmallUlong, codeAccepted, typeList0)
+	fields = append(fields, typeNull, typeNull, typeDescribed, typeSmallUlong, byte(outcome), typeList0)
 
 	start := len(b)
 	b = binary.BigEndian.AppendUint16(append(b, 0, 0, 0, 0, frameHeader/4, 0), channel)
@@ -94,7 +113,7 @@ func appendAccept(b []byte, channel uint16, id uint32) []byte {
 	return b
 }
 
-// track follows a frame of the broker's that may bear on a call to Accept.
+// track follows a frame of the broker's that may bear on a call to Settle.
 func (c *Conn) track(channel uint16, code uint64, list []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -119,6 +138,8 @@ func (s *session) disposed(list []byte) {
 	case fromReceiver, outcome == nil && !settled:
 		return
 	case outcome == nil, code == codeAccepted:
+	case code == codeReleased:
+		result = errReleased
 	case code == codeRejected && errorIn(field(outcome, 0)) != nil:
 		result = errorIn(field(outcome, 0))
 	default:
@@ -149,6 +170,9 @@ func (s *session) answer(id uint32, result error) {
 		return
 	}
 	delete(s.waiting, id)
+	if errors.Is(result, errReleased) && w.call.outcome == Released {
+		result = nil
+	}
 	w.call.results[w.index] = result
 	if w.call.left--; w.call.left == 0 {
 		close(w.call.done)

@@ -17,12 +17,14 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 	"github.com/Azure/go-amqp"
 
+	"github.com/settle/settle/internal/testenv"
 	"github.com/settle/settle/transport/servicebus/servicebustest"
 )
 
 const (
 	null     = "\x40"
 	accepted = "\x00\x53\x24\x45"
+	released = "\x00\x53\x26\x45"
 	rejected = "\x00\x53\x25\xc0\x0b\x01\x00\x53\x1d\xc0\x05\x01\xa3\x02no"
 )
 
@@ -77,19 +79,22 @@ func (p *peer) say(frames ...[]byte) {
 	synctest.Wait()
 }
 
-// accept completes all three, has the broker reply, and describes the results.
-func (p *peer) accept(reply ...[]byte) (results string) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
+// settle settles all three, has the broker reply at some leisure, and describes the results.
+func (p *peer) settle(outcome Outcome, reply ...[]byte) (results string) {
 	done := make(chan []error)
-	go func() { done <- p.conn.Accept(ctx, p.deliveries) }()
+	go func() { done <- p.conn.Settle(context.Background(), outcome, p.deliveries, time.Second) }()
 	synctest.Wait()
-	p.say(reply...)
+	for _, f := range reply {
+		time.Sleep(900 * time.Millisecond)
+		p.say(f)
+	}
 	for _, err := range <-done {
 		if refusal, ok := errors.AsType[*amqp.Error](err); ok {
 			results += string(refusal.Condition) + " "
-		} else {
-			results += map[error]string{nil: "yes ", ErrUnconfirmed: "? "}[err]
+		} else if errors.Is(err, ErrUnconfirmed) {
+			results += "? "
+		} else if err == nil {
+			results += "yes "
 		}
 	}
 	return results
@@ -109,7 +114,7 @@ func TestACompletionCountsOnlyIfTheBrokerConfirmsIt(t *testing.T) {
 		"a range backwards":     {[][]byte{answer(7, small(2), small(1), accepted)}, "? ? ? "},
 		"a second answer":       {[][]byte{answer(7, small(0), small(1), rejected), all}, "no no yes "},
 		"settled with no state": {[][]byte{answer(7, small(0), null, null)}, "yes ? ? "},
-		"released":              {[][]byte{answer(7, small(0), small(2), "\x00\x53\x26\x45")}, "? ? ? "},
+		"released":              {[][]byte{answer(7, small(0), small(2), released)}, "? ? ? "},
 		"rejected for no cause": {[][]byte{answer(7, small(0), small(2), "\x00\x53\x25\x45")}, "? ? ? "},
 		"another session's":     {[][]byte{answer(3, small(0), small(2), accepted)}, "? ? ? "},
 		"about what we sent":    {[][]byte{frame(7, codeDisposition, []string{"\x41", small(0), small(2), "\x41", accepted}, nil)}, "? ? ? "},
@@ -118,10 +123,14 @@ func TestACompletionCountsOnlyIfTheBrokerConfirmsIt(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				p := newPeer(t)
-				if got := p.accept(c.reply...); got != c.want {
+				if got := p.settle(Accepted, c.reply...); got != c.want {
 					t.Errorf("the results are %q, want %q", got, c.want)
 				}
-				if want := appendAccept(appendAccept(appendAccept(nil, 3, 0), 3, 1), 3, 2); !bytes.Equal(p.heard, want) {
+				var want []byte
+				for id := range uint32(3) {
+					want = appendDisposition(want, 3, id, Accepted)
+				}
+				if !bytes.Equal(p.heard, want) {
 					t.Errorf("the broker heard %x, want %x", p.heard, want)
 				}
 			})
@@ -129,8 +138,16 @@ func TestACompletionCountsOnlyIfTheBrokerConfirmsIt(t *testing.T) {
 	}
 }
 
+func TestAReleaseIsConfirmedByItsEchoToo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		if got := newPeer(t).settle(Released, answer(7, small(0), null, accepted), answer(7, small(1), null, released)); got != "yes yes ? " {
+			t.Errorf("the results are %q", got)
+		}
+	})
+}
+
 // An id that outlived its session would complete another message.
-func TestNothingIsAcceptedOnceALinkHasEnded(t *testing.T) {
+func TestNothingIsSettledOnceALinkHasEnded(t *testing.T) {
 	for _, code := range []byte{codeDetach, codeEnd} {
 		for _, byBroker := range []bool{true, false} {
 			t.Run(fmt.Sprintf("%#x,byBroker=%v", code, byBroker), func(t *testing.T) {
@@ -143,7 +160,7 @@ func TestNothingIsAcceptedOnceALinkHasEnded(t *testing.T) {
 						want = frame(3, code, nil, nil)
 						_, _ = p.conn.Write(want)
 					}
-					if got := p.accept(answer(7, small(0), small(2), accepted)); got != "? ? ? " || !bytes.Equal(p.heard, want) {
+					if got := p.settle(Accepted, answer(7, small(0), small(2), accepted)); got != "? ? ? " || !bytes.Equal(p.heard, want) {
 						t.Errorf("the results are %q, and the broker heard %x", got, p.heard)
 					}
 				})
@@ -165,7 +182,7 @@ func (r *recorder) Write(frame []byte) (int, error) {
 	return r.Conn.Write(frame)
 }
 
-func TestAcceptSendsTheSDKsOwnBytes(t *testing.T) {
+func TestSettleSendsTheSDKsOwnBytes(t *testing.T) {
 	const total = 260 // ids of each width
 	check := func(err error) {
 		t.Helper()
@@ -194,14 +211,24 @@ func TestAcceptSendsTheSDKsOwnBytes(t *testing.T) {
 	for _, m := range messages {
 		check(receiver.CompleteMessage(t.Context(), m, nil))
 	}
+	// The SDK releases what arrives on the credit of a receive that is over.
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, _ = receiver.ReceiveMessages(ended, 1, nil)
+	check(server.EnqueueRaw("orders", numbered(nil, nil)))
+	testenv.Eventually(t, "a release", func() bool { return server.Calls(servicebustest.OpRelease, "") > 0 })
 	check(client.Close(t.Context()))
 
-	if len(socket.frames) != total {
-		t.Fatalf("the SDK sent %d dispositions for %d messages", len(socket.frames), total)
+	if len(socket.frames) != total+1 {
+		t.Fatalf("the SDK sent %d dispositions for %d messages", len(socket.frames), total+1)
 	}
 	for id, theirs := range socket.frames {
-		if ours := appendAccept(nil, binary.BigEndian.Uint16(theirs[6:]), uint32(id)); !bytes.Equal(ours, theirs) {
-			t.Fatalf("for delivery %d the SDK sends %x, and Accept %x", id, theirs, ours)
+		outcome := Accepted
+		if id == total {
+			outcome = Released
+		}
+		if ours := appendDisposition(nil, binary.BigEndian.Uint16(theirs[6:]), uint32(id), outcome); !bytes.Equal(ours, theirs) {
+			t.Fatalf("for delivery %d the SDK sends %x, and Settle %x", id, theirs, ours)
 		}
 	}
 }
