@@ -72,6 +72,10 @@ func (t *Transport) Provision(ctx context.Context, source transport.Source, plan
 			errs = append(errs, s.need(b.name, kadm.OpCreate))
 		}
 	}
+	if _, _, tight := s.topics[l.DeadLetterTopic].takesLessThan(s.topics[l.Topic]); tight {
+		_, err := l.ensureOverflow(ctx, client, transport.ProvisionSide)
+		errs = append(errs, err)
+	}
 	return t.failed("provision", errors.Join(errs...))
 }
 
@@ -157,9 +161,8 @@ func (l *layout) examine(ctx context.Context, client *kgo.Client, plan transport
 	if ms, ok := dead.number(settingRetention); ok && ms >= 0 {
 		add(harmMinor, dead.name, fmt.Errorf("topic %q deletes dead letters after %v", dead.name, time.Duration(ms)*time.Millisecond), "set retention.ms=-1")
 	}
-	most, _ := source.number(settingMaxBytes)
-	if limit, ok := dead.number(settingMaxBytes); ok && limit < most {
-		add(harmMinor, dead.name, fmt.Errorf("topic %q takes %d bytes and the source %d, so a large record that fails will stay unsettled", dead.name, limit, most),
+	if limit, most, tight := dead.takesLessThan(source); tight {
+		add(harmMinor, dead.name, fmt.Errorf("topic %q takes %d bytes and the source %d, so large dead letters need topic %q", dead.name, limit, most, l.overflow().DeadLetterTopic),
 			fmt.Sprintf("set max.message.bytes=%d", most+headroom))
 	}
 
@@ -179,6 +182,13 @@ func (l *layout) examine(ctx context.Context, client *kgo.Client, plan transport
 		}
 	}
 	return s, flaws, nil
+}
+
+// takesLessThan compares the largest records of two topics, if both are known.
+func (t *topic) takesLessThan(other *topic) (own, others int64, less bool) {
+	own, known := t.number(settingMaxBytes)
+	others, _ = other.number(settingMaxBytes)
+	return own, others, known && own < others
 }
 
 func (t *topic) keepsEveryRecord() error {

@@ -87,7 +87,10 @@ func conform(t *testing.T, shared *cluster, protocol kafka.Protocol) {
 					}
 				}
 			}
-			f.RefuseDeadLetters = func() func() { return refuse(".dlq") }
+			f.RefuseDeadLetters = func() func() {
+				c.create(t, source.Name+".dlq.large", 1)
+				return refuse(".dlq", ".dlq.large")
+			}
 			f.RefuseRetries = func() func() { return refuse(".retry.1s", ".retry.10s") }
 			return f
 		},

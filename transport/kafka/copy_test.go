@@ -165,7 +165,7 @@ func TestSharedRetryTopicGivesEachGroupItsOwnCopies(t *testing.T) {
 	same(t, "group of audit's copy", b.take(1)[0].Message.Headers.Text(stamp.Group), "audit")
 }
 
-func TestRecordTooLargeForTheDeadLetterTopicStaysAndSparesItsNeighbours(t *testing.T) {
+func TestRecordWithNoTopicLargeEnoughStaysAndSparesItsNeighbours(t *testing.T) {
 	t.Parallel()
 	test := func(t *testing.T, c *cluster) {
 		source := c.source(t, 1)
@@ -174,7 +174,7 @@ func TestRecordTooLargeForTheDeadLetterTopicStaysAndSparesItsNeighbours(t *testi
 		for _, body := range bodies {
 			c.produce(t, source.Name, &kgo.Record{Value: body})
 		}
-		k := c.connect(t)
+		k := c.connect(t, provision(transport.ProvisionNone))
 		l := receive(t, k, source)
 		var settlements []transport.Settlement
 		for _, d := range l.take(len(bodies)) {

@@ -38,11 +38,11 @@ func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (d
 	if err != nil {
 		return nil, t.failed("open dead letters", err)
 	}
-	q := &deadLetters{transport: t, layout: l, client: client}
-	if err := q.ensure(ctx, l.DeadLetterTopic, kadm.OpDescribe); err != nil {
+	// It creates nothing, so that a misspelt group leaves no topics behind.
+	if _, err := describeOne(ctx, client, l.DeadLetterTopic, kadm.OpDescribe); err != nil {
 		return nil, t.failed("open dead letters", err)
 	}
-	return q, nil
+	return withOverflow(&deadLetters{transport: t, layout: l, client: client}), nil
 }
 
 // ensure checks a side topic, and creates it as a worker would if it is missing.

@@ -66,6 +66,7 @@ func TestRemovalsSurviveCompactionAndTheRemovedStartIsErased(t *testing.T) {
 	t.Parallel()
 	onBoth(t, func(t *testing.T, c *cluster) {
 		source := c.source(t, 1)
+		check(t, c.connect(t).Provision(t.Context(), source, plan()))
 		q, dlq := openQueue(t, c.connect(t), source), source.Name+".dlq"
 		c.fill(t, dlq, 0, 6)
 		remove(t, q, byRef("0:1", "0:4"))
@@ -89,6 +90,7 @@ func TestRemovalsApplyOnlyToTheTopicThatTheyWereMadeFor(t *testing.T) {
 	t.Parallel()
 	c := fakeCluster(t)
 	source := c.source(t, 1)
+	check(t, c.connect(t).Provision(t.Context(), source, plan()))
 	q, dlq := openQueue(t, c.connect(t), source), source.Name+".dlq"
 	c.fill(t, dlq, 0, 3)
 	remove(t, q, byRef("0:1"))
@@ -107,6 +109,7 @@ func TestClaimLeavesOutWhatAnotherOperatorRemovedMeanwhile(t *testing.T) {
 	t.Parallel()
 	c := fakeCluster(t)
 	source := c.source(t, 1)
+	check(t, c.connect(t).Provision(t.Context(), source, plan()))
 	a, b := openQueue(t, c.connect(t), source), openQueue(t, c.connect(t), source)
 	c.fill(t, source.Name+".dlq", 0, 3000)
 	pages := 0

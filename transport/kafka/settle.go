@@ -39,7 +39,11 @@ func (r *receiver) Settle(ctx context.Context, settlements []transport.Settlemen
 	if copies != nil {
 		var sending sync.WaitGroup
 		for name, some := range copies {
-			sending.Go(func() { r.sendCopies(ctx, name, some) })
+			sending.Go(func() {
+				if tooLarge := r.sendCopies(ctx, name, some); len(tooLarge) > 0 {
+					r.sendOverflow(ctx, tooLarge)
+				}
+			})
 		}
 		sending.Wait()
 	}
@@ -57,7 +61,8 @@ func (r *receiver) destination(s *transport.Settlement) string {
 
 // sendCopies writes copies to one topic. Dead letters that are too large for it go
 // again with less and less of the failure record, and never with less of the message.
-func (r *receiver) sendCopies(ctx context.Context, topic string, settlements []*transport.Settlement) {
+// It returns those that still do not fit.
+func (r *receiver) sendCopies(ctx context.Context, topic string, settlements []*transport.Settlement) []*transport.Settlement {
 	for _, budget := range []int{headroom / 2, 2048, 768, 256, 96, 32, 0} {
 		var sent, tooLarge []*transport.Settlement
 		var records []*kgo.Record
@@ -78,9 +83,10 @@ func (r *receiver) sendCopies(ctx context.Context, topic string, settlements []*
 			}
 		}
 		if settlements = tooLarge; len(settlements) == 0 {
-			return
+			break
 		}
 	}
+	return settlements
 }
 
 // ownerFor keeps the owner of a misplaced record, so that no redrive gives it to this consumer.
