@@ -103,6 +103,9 @@ func rawMove(ctx context.Context, t trial, m *meter) error {
 		if t.Broker == onKafka {
 			return moveKafka(ctx, t, m, stats.Name)
 		}
+		if t.Broker == onServiceBus {
+			return moveServiceBus(ctx, t, m)
+		}
 		return moveRabbitMQ(ctx, t, m, stats.Name)
 	})
 }

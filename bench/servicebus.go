@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"maps"
+	"strings"
 	"sync"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
@@ -116,4 +118,52 @@ func rawServiceBus(ctx context.Context, t trial, m *meter) error {
 		err = errors.Join(err, group.Wait())
 	}
 	return err
+}
+
+// moveServiceBus has several receivers, so that their round trips overlap.
+func moveServiceBus(ctx context.Context, t trial, m *meter) error {
+	const receivers, page = 8, 300
+	p, err := newServiceBusProducer(t.URL)
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	client := p.(*serviceBusProducer).client
+	sender, err := p.(*serviceBusProducer).sender(t.Sources[0])
+	if err == nil {
+		_, err = sender.NewMessageBatch(ctx, nil) // attaches the link before it is shared
+	}
+	if err != nil {
+		return err
+	}
+	return repeat(ctx, receivers, func(ctx context.Context) error {
+		receiver, err := client.NewReceiverForQueue(t.Sources[0], &azservicebus.ReceiverOptions{SubQueue: azservicebus.SubQueueDeadLetter})
+		for err == nil {
+			var letters []*azservicebus.ReceivedMessage
+			if letters, err = receiver.ReceiveMessages(ctx, page, nil); len(letters) > 0 {
+				err = m.countUnless(moveLetters(ctx, receiver, sender, letters), len(letters))
+			}
+		}
+		return err
+	})
+}
+
+func moveLetters(ctx context.Context, from *azservicebus.Receiver, to *azservicebus.Sender, letters []*azservicebus.ReceivedMessage) error {
+	batch, err := to.NewMessageBatch(ctx, nil)
+	for i := 0; err == nil && i < len(letters); i++ {
+		message := letters[i].Message()
+		maps.DeleteFunc(message.ApplicationProperties, func(key string, _ any) bool { return tellsOfFailure(key) || strings.HasPrefix(key, "DeadLetter") })
+		err = batch.AddMessage(message, nil)
+	}
+	if err == nil {
+		err = to.SendMessageBatch(ctx, batch, nil)
+	}
+	if err != nil {
+		return err
+	}
+	var group errgroup.Group
+	for _, letter := range letters {
+		group.Go(func() error { return from.CompleteMessage(ctx, letter, nil) })
+	}
+	return group.Wait()
 }

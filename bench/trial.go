@@ -68,7 +68,7 @@ func clientFor(t trial) client {
 		"kafka/redrive": settleRedrive, "rabbitmq/redrive": settleRedrive, "servicebus/redrive": settleRedrive,
 		"kafka/publish": settlePublish, "rabbitmq/publish": settlePublish, "servicebus/publish": settlePublish,
 		"kafka/raw-publish": rawPublish, "rabbitmq/raw-publish": rawPublish, "servicebus/raw-publish": rawPublish,
-		"kafka/raw-move": rawMove, "rabbitmq/raw-move": rawMove,
+		"kafka/raw-move": rawMove, "rabbitmq/raw-move": rawMove, "servicebus/raw-move": rawMove,
 		"kafka/watermill": watermillKafka, "rabbitmq/watermill": watermillRabbitMQ,
 		"kafka/gocloud": gocloudKafka, "rabbitmq/gocloud": gocloudRabbitMQ, "servicebus/gocloud": gocloudServiceBus,
 		"kafka/raw": rawKafka, "rabbitmq/raw": rawRabbitMQ, "servicebus/raw": rawServiceBus,

@@ -115,10 +115,8 @@ func targets() []workload {
 		sends := func(t *trial) { t.Sends = true }
 		contenders := append(plain("redrive"),
 			contender{"raw publish of the copies", "raw-publish", func(t *trial) { t.Sends, t.AsCopies = true, true }},
-			contender{"raw publish", "raw-publish", sends})
-		if t.Broker != onServiceBus {
-			contenders = append(contenders, contender{name: "raw move", client: "raw-move"})
-		}
+			contender{"raw publish", "raw-publish", sends},
+			contender{name: "raw move", client: "raw-move"})
 		all = append(all,
 			workload{t.Broker + "/redrive", "against the raw client's confirmed publish, and a hand-written loop that moves letters unread", t, contenders},
 			workload{t.Broker + "/publish", "against the raw client's confirmed publish", t.with(sends), []contender{{name: "settle", client: "publish"}, {name: "raw", client: "raw-publish"}}})
