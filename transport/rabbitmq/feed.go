@@ -22,6 +22,8 @@ type feed struct {
 
 	current *subscription
 	started int
+	// latest is current, for other goroutines.
+	latest atomic.Pointer[subscription]
 }
 
 // A subscription is one AMQP consumer. Its prefetch is fixed.
@@ -80,6 +82,7 @@ func (f *feed) subscribe(prefetch int, args amqp.Table) error {
 		return amqp.ErrClosed
 	}
 	f.current = s
+	f.latest.Store(s)
 	return nil
 }
 

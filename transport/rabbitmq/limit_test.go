@@ -32,7 +32,11 @@ func TestCrashNearTheDeliveryLimitLosesNothing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			b := newBroker(t)
-			b.queue(b.name, amqp.Table{"x-queue-type": "quorum"})
+			args := amqp.Table{"x-queue-type": "quorum"}
+			if b.version() < "4" { // which has no default limit
+				args["x-delivery-limit"] = deliveries - 1
+			}
+			b.queue(b.name, args)
 			b.publish("", b.name, numbered(n, []byte("paid"))...)
 			b.interrupt(n, before)
 

@@ -217,7 +217,12 @@ func (r *receiver) Probe(ctx context.Context) (int64, error) {
 		return 0, err
 	}
 	ask := func(s *session) (int64, error) {
+		mine := r.latest.Load()
 		q, err := s.count(r.queue)
+		// RabbitMQ 3.10 does not always tell the consumers of a quorum queue that is deleted.
+		if err == nil && q.Consumers == 0 && mine != nil && !mine.cancelled.Load() {
+			r.fail(errCancelled)
+		}
 		return int64(q.Messages), err
 	}
 	var backlog int64

@@ -251,10 +251,15 @@ func TestLargeMessagesAreBoundedByBytes(t *testing.T) {
 	}
 }
 
-func (b *broker) needConsumerTimeoutArgument() {
+func (b *broker) version() string {
 	ch := b.channel()
 	defer ch.Close()
-	if version, _ := b.conn.Properties["version"].(string); version < "3.12" {
+	version, _ := b.conn.Properties["version"].(string)
+	return version
+}
+
+func (b *broker) needConsumerTimeoutArgument() {
+	if version := b.version(); version < "3.12" {
 		b.t.Skipf("RabbitMQ %s has no timeout for one queue", version)
 	}
 }
