@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/settle/settle/internal/text"
+	"github.com/settle/settle/internal/redact"
 	"github.com/settle/settle/transport"
 )
 
@@ -213,7 +213,7 @@ func (s *scheduler) status() Status {
 	status.State, cause = s.diagnose()
 	s.mu.Unlock()
 	if cause != nil {
-		status.Cause = text.Clean(cause.Error(), 2*maxLogged)
+		status.Cause = redact.Error(cause, 2*maxLogged) // that of an outage is the handler's
 	}
 	return status
 }

@@ -126,6 +126,18 @@ func TestThrottlingPausesTheConsumerAndSpendsNoAttempt(t *testing.T) {
 	})
 }
 
+func TestHealthLeavesOutTheValueThatADriverQuotesInAnOutage(t *testing.T) {
+	quoting := errors.New("Error 1062 (23000): Duplicate entry '4111-1111' for key 'card'")
+	for state, outcome := range map[worker.State]error{worker.Throttled: handler.Throttled(time.Minute, quoting), worker.BreakerOpen: handler.Unavailable(quoting)} {
+		inRig(t, func(r *rig) {
+			r.send(numbered("m%d", 50)...)
+			p := r.start(worker.Consumer{Concurrency: 1}, func(context.Context, *handler.Message) error { return outcome })
+			pass(5 * time.Second)
+			r.wantState(p, state, "Duplicate entry [redacted]")
+		})
+	}
+}
+
 func TestClassifyChangesAnOutcome(t *testing.T) {
 	inRig(t, func(r *rig) {
 		r.send("a")
