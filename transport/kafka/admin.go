@@ -162,7 +162,7 @@ func (l *layout) examine(ctx context.Context, client *kgo.Client, plan transport
 		add(harmMinor, dead.name, fmt.Errorf("topic %q deletes dead letters after %v", dead.name, time.Duration(ms)*time.Millisecond), "set retention.ms=-1")
 	}
 	if limit, most, tight := dead.takesLessThan(source); tight {
-		add(harmMinor, dead.name, fmt.Errorf("topic %q takes %d bytes and the source %d, so large dead letters need topic %q", dead.name, limit, most, l.overflow().DeadLetterTopic),
+		add(harmMinor, dead.name, fmt.Errorf("topic %q takes %d bytes and the source %d, so large dead letters need topic %q", dead.name, limit, most, l.overflowTopic()),
 			fmt.Sprintf("set max.message.bytes=%d", most+headroom))
 	}
 

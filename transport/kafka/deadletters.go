@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -18,13 +19,13 @@ import (
 	"github.com/settle/settle/transport"
 )
 
-// deadLetters is a dead-letter topic less what its state topic says was removed.
+// deadLetters is a dead-letter topic and its overflow topic, less what the state topic says was removed.
 type deadLetters struct {
 	transport *Transport
 	layout    *layout
 	client    *kgo.Client
-	// claimed is the topic as the latest Claim found it.
-	claimed atomic.Pointer[topic]
+	// claimed gives, by the prefix of its letters' references, each topic's identity as the latest Claim found it.
+	claimed sync.Map
 	// untidy is set by Remove.
 	untidy atomic.Bool
 }
@@ -42,7 +43,7 @@ func (t *Transport) DeadLetters(ctx context.Context, source transport.Source) (d
 	if _, err := describeOne(ctx, client, l.DeadLetterTopic, kadm.OpDescribe); err != nil {
 		return nil, t.failed("open dead letters", err)
 	}
-	return withOverflow(&deadLetters{transport: t, layout: l, client: client}), nil
+	return &deadLetters{transport: t, layout: l, client: client}, nil
 }
 
 // ensure checks a side topic, and creates it as a worker would if it is missing.
@@ -61,30 +62,13 @@ func (q *deadLetters) ensure(ctx context.Context, name string, right kadm.ACLOpe
 	return nil
 }
 
-// Stats counts the first page of each partition, and takes the rest to have no gaps.
 func (q *deadLetters) Stats(ctx context.Context) (deadletter.Stats, error) {
 	stats := deadletter.Stats{Name: q.layout.DeadLetterTopic}
-	s, err := q.snapshot(ctx, false)
-	if err != nil {
-		return stats, q.transport.failed("count dead letters", err)
+	snapshots, err := q.snapshots(ctx, false)
+	for i := 0; err == nil && i < len(snapshots); i++ {
+		err = snapshots[i].addTo(ctx, &stats)
 	}
-	for _, rest := range s.unread {
-		removed := s.ledger.removed[rest.partition]
-		var records []*kgo.Record
-		for len(records) == 0 && rest.start < rest.end {
-			if records, err = s.page(ctx, &rest, removed); err != nil {
-				return stats, q.transport.failed("count dead letters", err)
-			}
-		}
-		if len(records) > 0 {
-			stats.Oldest = earliest(stats.Oldest, s.parser.parse(records[0]).Record.DeadAt)
-		}
-		stats.Depth += int64(len(records))
-		if rest.start < rest.end {
-			stats.Depth += rest.end - rest.start - removed.count(rest.span)
-		}
-	}
-	return stats, nil
+	return stats, q.transport.failed("count dead letters", err)
 }
 
 func (q *deadLetters) Browse(ctx context.Context) iter.Seq2[*deadletter.Letter, error] {
@@ -114,43 +98,54 @@ func (q *deadLetters) Claim(ctx context.Context) iter.Seq2[[]*deadletter.Letter,
 }
 
 func (q *deadLetters) read(ctx context.Context, claiming bool, yield func([]*deadletter.Letter) bool) error {
-	s, err := q.snapshot(ctx, claiming)
+	snapshots, err := q.snapshots(ctx, claiming)
 	if err != nil {
 		return err
 	}
 	length := 1
 	if claiming {
-		q.claimed.Store(s.topic)
 		length = claimLetters
 	}
-	for p, err := range ahead(ctx, s.pages(length)) {
-		if claiming && err == nil {
-			err = s.ledger.catchUp(ctx)
+	for _, s := range snapshots {
+		if claiming {
+			q.claimed.Store(s.parser.refPrefix, s.topic.identity)
 		}
-		if err = cmp.Or(err, ctx.Err()); err != nil {
-			return err
-		}
-		if letters := p.without(s.ledger.removed[p.partition]); len(letters) > 0 && !yield(letters) {
-			break
+		for p, err := range ahead(ctx, s.pages(length)) {
+			if claiming && err == nil {
+				err = s.ledger.catchUp(ctx)
+			}
+			if err = cmp.Or(err, ctx.Err()); err != nil {
+				return err
+			}
+			if letters := p.without(s.ledger.removed[p.partition]); len(letters) > 0 && !yield(letters) {
+				return nil
+			}
 		}
 	}
 	return nil
 }
 
+// Remove is given letters of one page, and so of one topic.
 func (q *deadLetters) Remove(ctx context.Context, letters []*deadletter.Letter) error {
-	t, offsets := q.claimed.Load(), map[int32][]span{}
+	var prefix string
+	if len(letters) > 0 && strings.HasPrefix(letters[0].Ref, overflowRef) {
+		prefix = overflowRef
+	}
+	identity, claimed := q.claimed.Load(prefix)
+	offsets := map[int32][]span{}
 	for _, l := range letters {
-		partition, offset, _ := strings.Cut(l.Ref, ":")
+		place, sameTopic := strings.CutPrefix(l.Ref, prefix)
+		partition, offset, _ := strings.Cut(place, ":")
 		p, badPartition := strconv.ParseUint(partition, 10, 31)
 		o, badOffset := strconv.ParseUint(offset, 10, 62)
-		if t == nil || badPartition != nil || badOffset != nil {
+		if !claimed || !sameTopic || badPartition != nil || badOffset != nil {
 			return fmt.Errorf("kafka: dead letter %.40q is not in a page that is being claimed", l.Ref)
 		}
 		offsets[int32(p)] = append(offsets[int32(p)], span{int64(o), int64(o) + 1})
 	}
 	var records []*kgo.Record
 	for partition, some := range offsets {
-		records = append(records, removal{t.identity, partition, spansOf(some)}.record())
+		records = append(records, removal{identity.(string), partition, spansOf(some)}.record())
 	}
 	q.untidy.Store(true)
 	return q.transport.failed("remove dead letters", q.transport.producer.sendAll(ctx, q.layout.StateTopic, records))
@@ -164,10 +159,14 @@ func (q *deadLetters) tidy(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	s, err := q.snapshot(ctx, true)
-	if err != nil {
-		return
+	if snapshots, err := q.snapshots(ctx, true); err == nil {
+		for _, s := range snapshots {
+			q.tidyTopic(ctx, s)
+		}
 	}
+}
+
+func (q *deadLetters) tidyTopic(ctx context.Context, s *snapshot) {
 	var erase kadm.Offsets
 	for _, log := range s.unread {
 		if floor := min(s.ledger.removed[log.partition].skip(log.start), log.end); floor > log.start {

@@ -22,8 +22,9 @@ const reasonUnknown = "Unknown"
 // A letterParser reads the records of one dead-letter topic. It uses them up.
 type letterParser struct {
 	*layout
-	topic   *topic
-	headers handler.Headers // reused
+	topic     *topic
+	refPrefix string
+	headers   handler.Headers // reused
 }
 
 // message is [messageOf], but gives Settle's headers as the text that they are read as.
@@ -51,7 +52,7 @@ func (p *letterParser) message(r *kgo.Record) handler.Message {
 
 func (p *letterParser) parse(r *kgo.Record) *deadletter.Letter {
 	l, o := p.layout, ownerOf(r.Headers)
-	letter := deadletter.Parse(stamp.Place(r.Partition, r.Offset), p.message(r))
+	letter := deadletter.Parse(p.refPrefix+stamp.Place(r.Partition, r.Offset), p.message(r))
 	record := &letter.Record
 	if o != (owner{}) {
 		letter.Foreign = o != l.owner()

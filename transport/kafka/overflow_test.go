@@ -66,3 +66,27 @@ func TestDeadLettersOfAMisspeltGroupAreAnErrorAndCreateNothing(t *testing.T) {
 		}
 	})
 }
+
+func TestClaimLeavesLargeLettersThatCameAfterItStarted(t *testing.T) {
+	t.Parallel()
+	onBoth(t, func(t *testing.T, c *cluster) {
+		source := c.source(t, 1)
+		dlq, large := source.Name+".dlq", source.Name+".dlq.large"
+		for _, name := range []string{dlq, large} {
+			c.create(t, name, 1)
+			c.fill(t, name, 0, 1)
+		}
+		q := openQueue(t, c.connect(t), source)
+		var claimed []string
+		for page, err := range q.Claim(t.Context()) {
+			check(t, err)
+			if claimed == nil {
+				c.fill(t, large, 0, 1)
+			}
+			claimed = append(claimed, refs(page)...)
+			check(t, q.Remove(t.Context(), page))
+		}
+		same(t, "claimed letters", claimed, []string{"0:0", "large:0:0"})
+		same(t, "letters that are left", refs(browse(t, q)), []string{"large:0:1"})
+	})
+}

@@ -5,10 +5,12 @@ import (
 	"iter"
 	"slices"
 
+	"github.com/twmb/franz-go/pkg/kgo"
+
 	"github.com/settle/settle/deadletter"
 )
 
-// A snapshot is the letters that were there at one moment.
+// A snapshot is the letters that were in one topic at one moment.
 type snapshot struct {
 	*reader
 	parser letterParser
@@ -16,14 +18,27 @@ type snapshot struct {
 	unread []stretch
 }
 
-// snapshot does without a state topic that is missing, or that the client may not even
-// see, unless letters are to be removed. Removed letters then show, and none is hidden.
-func (q *deadLetters) snapshot(ctx context.Context, removing bool) (*snapshot, error) {
-	r, err := newReader(ctx, q.client, q.layout.DeadLetterTopic)
+// snapshots covers the dead-letter topic, and then the overflow topic if there is one.
+func (q *deadLetters) snapshots(ctx context.Context, removing bool) ([]*snapshot, error) {
+	usual, err := q.snapshot(ctx, q.layout.DeadLetterTopic, "", removing)
 	if err != nil {
 		return nil, err
 	}
-	s := &snapshot{reader: r, parser: letterParser{layout: q.layout, topic: r.topic}}
+	if found, err := q.layout.hasOverflow(ctx, q.client); !found {
+		return []*snapshot{usual}, err
+	}
+	large, err := q.snapshot(ctx, q.layout.overflowTopic(), overflowRef, removing)
+	return []*snapshot{usual, large}, err
+}
+
+// snapshot does without a state topic that is missing, or that the client may not even
+// see, unless letters are to be removed. Removed letters then show, and none is hidden.
+func (q *deadLetters) snapshot(ctx context.Context, name, refPrefix string, removing bool) (*snapshot, error) {
+	r, err := newReader(ctx, q.client, name)
+	if err != nil {
+		return nil, err
+	}
+	s := &snapshot{reader: r, parser: letterParser{layout: q.layout, topic: r.topic, refPrefix: refPrefix}}
 	if s.unread, err = r.stretches(ctx); err != nil {
 		return nil, err
 	}
@@ -32,6 +47,27 @@ func (q *deadLetters) snapshot(ctx context.Context, removing bool) (*snapshot, e
 		err = nil
 	}
 	return s, err
+}
+
+// addTo counts the first page of each partition, and takes the rest to have no gaps.
+func (s *snapshot) addTo(ctx context.Context, stats *deadletter.Stats) (err error) {
+	for _, rest := range s.unread {
+		removed := s.ledger.removed[rest.partition]
+		var records []*kgo.Record
+		for len(records) == 0 && rest.start < rest.end {
+			if records, err = s.page(ctx, &rest, removed); err != nil {
+				return err
+			}
+		}
+		if len(records) > 0 {
+			stats.Oldest = earliest(stats.Oldest, s.parser.parse(records[0]).Record.DeadAt)
+		}
+		stats.Depth += int64(len(records))
+		if rest.start < rest.end {
+			stats.Depth += rest.end - rest.start - removed.count(rest.span)
+		}
+	}
+	return nil
 }
 
 // A letterPage is some letters of one partition.
