@@ -98,9 +98,9 @@ func errUnbound(queue entity) error {
 // done. It works under a flag, which tells the next call if this one was cut short.
 func (p provisioner) ensureFlagged(exchange, queue entity, rebind bool, keys ...string) error {
 	flag := unboundFlag(queue.name)
-	flagged, badFlag := p.exists(flag)
 	hasExchange, badExchange := p.exists(exchange)
 	hasQueue, badQueue := p.exists(queue)
+	flagged, badFlag := p.exists(flag) // last, since another process raises it first
 	switch err, create := cmp.Or(badFlag, badExchange, badQueue), p.mode != transport.ProvisionNone; {
 	case err != nil:
 		return err

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"net"
 	"net/url"
@@ -183,6 +184,27 @@ func TestProvisioningThatWasCutShortIsCompleted(t *testing.T) {
 	wantError(t, tr.Publish(t.Context(), b.name, handler.Outgoing{}), transport.ErrNotFound, "no queue is bound")
 }
 
+func TestProvisioningThatIsCutShortBesideAnotherIsCompletedByThatOne(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	source := transport.Source{Name: b.name, Group: "billing"}
+	queue := source.String()
+	b.own(queue)
+	b.note(b.name, true)
+	rival := connect(t, rabbitmq.Config{URL: b.cutAtBinding(queue)})
+	lookForExchange := append([]byte{0, 40, 0, 10, 0, 0, byte(len(b.name))}, b.name...)
+	var once sync.Once
+	overtaken := b.relay(func(sent []byte) []byte {
+		if bytes.Contains(sent, lookForExchange) {
+			once.Do(func() { _ = rival.Provision(t.Context(), source, plan()) })
+		}
+		return sent
+	})
+	tr := connect(t, rabbitmq.Config{URL: overtaken})
+	check(t, tr.Provision(t.Context(), source, plan()))
+	check(t, tr.Publish(t.Context(), b.name, handler.Outgoing{Type: "order.paid"}))
+}
+
 func TestReadingArgumentsDoesNotCreateAQueueThatWasJustDeleted(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
@@ -318,6 +340,11 @@ func TestTLS(t *testing.T) {
 	err := connect(t, rabbitmq.Config{URL: secure}).Publish(t.Context(), b.name, handler.Outgoing{})
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); !ok {
 		t.Errorf("with an unknown authority, got %v", err)
+	}
+	files.Set("server_name_indication", "other.invalid")
+	err = connect(t, rabbitmq.Config{URL: secure + "?" + files.Encode()}).Publish(t.Context(), b.name, handler.Outgoing{})
+	if _, ok := errors.AsType[x509.HostnameError](err); !ok {
+		t.Errorf("with a certificate for another name, got %v", err)
 	}
 }
 
