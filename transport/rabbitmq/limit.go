@@ -60,9 +60,18 @@ func newRescuer(r *receiver) (*rescuer, error) {
 	return &rescuer{receiver: r, first: first, last: limit, arrived: newBell(), storing: make(timing.Turn, 1)}, nil
 }
 
-// consider notes a redelivered message, if it is near the limit.
+// covers reports whether a message is near the limit.
+func (s *rescuer) covers(c *receipt) bool {
+	if s == nil || !c.delivery.Redelivered {
+		return false
+	}
+	n := c.deliveries()
+	return n >= s.first && n <= s.last
+}
+
+// consider notes a message that it covers.
 func (s *rescuer) consider(c *receipt) {
-	if n := c.deliveries(); s != nil && n >= s.first && n <= s.last {
+	if s.covers(c) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.pending = append(s.pending, endangered{c.envelope, &c.slot})

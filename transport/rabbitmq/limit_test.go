@@ -1,7 +1,10 @@
 package rabbitmq_test
 
 import (
+	"log/slog"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -80,6 +83,38 @@ func TestOnlyMessagesNearTheLimitAreCopiedEvenIfTheWorkerHasNotTakenThem(t *test
 	if diff := cmp.Diff(ids(1), idsOf(browse(t, b.deadLetters(tr), -1))); diff != "" {
 		t.Error(diff)
 	}
+}
+
+func TestRefusedSpareCopyIsNotTriedAgainForEveryOtherMessage(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	const others = 40
+	b.queue(b.name, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 1})
+	b.queue(b.name+".dlq", amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"})
+	b.publish("", b.name, numbered(1, nil)...)
+	b.interrupt(1, 1)
+
+	var refusals lineCounter
+	p := plan()
+	p.Logger = slog.New(slog.NewTextHandler(&refusals, &slog.HandlerOptions{Level: slog.LevelError}))
+	began := time.Now()
+	l := openLink(t, connect(t, rabbitmq.Config{URL: b.url}), b.source(), p)
+	l.next()
+	for range others {
+		b.publish("", b.name, amqp.Publishing{})
+		l.next()
+	}
+	// One try before it is handed over, and one a second.
+	if got, most := refusals.Load(), 3+int64(time.Since(began).Seconds()); got == 0 || got > most {
+		t.Errorf("the copy was refused %d times, want 1 to %d", got, most)
+	}
+}
+
+type lineCounter struct{ atomic.Int64 }
+
+func (c *lineCounter) Write(line []byte) (int, error) {
+	c.Add(1)
+	return len(line), nil
 }
 
 func TestConsumerDoesNotStartOnAQueueThatDeletesAtTheFirstReturn(t *testing.T) {

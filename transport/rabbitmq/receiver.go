@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -50,9 +51,7 @@ func (r *receiver) prepare(c *receipt) {
 	if c.Headers[headerUndecodable] != nil {
 		c.delivery.Unreadable = errUndecodable
 	}
-	if c.delivery.Redelivered {
-		r.rescuer.consider(c)
-	}
+	r.rescuer.consider(c)
 	if c.Expiration != "" {
 		// The broker does not say how much is left, so this errs on the late side.
 		if ms, _ := strconv.ParseInt(c.Expiration, 10, 40); ms > 0 {
@@ -133,7 +132,9 @@ func (r *receiver) forward(ctx context.Context, sink transport.Sink) {
 		if taken = r.inbox.take(taken[:0], room); len(taken) == 0 {
 			continue
 		}
-		r.rescuer.store(ctx) // before a handler can kill the process
+		if slices.ContainsFunc(taken, r.rescuer.covers) {
+			r.rescuer.store(ctx) // before a handler can kill the process
+		}
 		if r.marks != nil {
 			if err := r.marks.recall(ctx, taken); ctx.Err() != nil {
 				return
