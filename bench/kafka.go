@@ -55,9 +55,14 @@ func (b *kafkaBroker) clean(ctx context.Context, t trial) error {
 
 type kafkaProducer struct{ client *kgo.Client }
 
-func newKafkaProducer(url string) (producer, error) {
-	client, err := kgo.NewClient(kgo.SeedBrokers(seeds(url)...), kgo.MetadataMinAge(50*time.Millisecond),
-		kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.ProducerLinger(0), kgo.ProducerBatchMaxBytes(largestRecord))
+// newKafkaProducer leaves backlogs uncompressed. As a contender it compresses, which is faster.
+func newKafkaProducer(t trial) (producer, error) {
+	compression := kgo.NoCompression()
+	if t.Sends {
+		compression = kgo.SnappyCompression()
+	}
+	client, err := kgo.NewClient(kgo.SeedBrokers(seeds(t.URL)...), kgo.MetadataMinAge(50*time.Millisecond),
+		kgo.ProducerBatchCompression(compression), kgo.ProducerLinger(0), kgo.ProducerBatchMaxBytes(largestRecord))
 	return kafkaProducer{client}, err
 }
 

@@ -93,7 +93,7 @@ func tellsOfFailure(key string) bool {
 }
 
 // rawMove is the least that a redrive must do: read, drop the failure, send with
-// confirmation and remove, all overlapped. It parses and filters nothing.
+// confirmation and remove, all overlapped. It parses and filters nothing, and on Kafka removes nothing.
 func rawMove(ctx context.Context, t trial, m *meter) error {
 	return withDeadLetters(ctx, t, func(manager *deadletter.Manager) error {
 		stats, err := manager.Queue.Stats(ctx)
@@ -111,8 +111,7 @@ func rawMove(ctx context.Context, t trial, m *meter) error {
 }
 
 func moveKafka(ctx context.Context, t trial, m *meter, from string) error {
-	client, err := kgo.NewClient(kgo.SeedBrokers(seeds(t.URL)...), kgo.ConsumeTopics(from), kgo.FetchMaxPartitionBytes(256<<10),
-		kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.ProducerLinger(0))
+	client, err := kgo.NewClient(kgo.SeedBrokers(seeds(t.URL)...), kgo.ConsumeTopics(from), kgo.FetchMaxPartitionBytes(256<<10), kgo.ProducerLinger(0))
 	if err != nil {
 		return err
 	}

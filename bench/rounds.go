@@ -45,7 +45,7 @@ func newBroker(t trial) (broker, error) {
 func newProducer(t trial) (producer, error) {
 	switch t.Broker {
 	case onKafka:
-		return newKafkaProducer(t.URL)
+		return newKafkaProducer(t)
 	case onRabbitMQ:
 		return newRabbitProducer(t.URL)
 	default:

@@ -119,7 +119,7 @@ func targets() []workload {
 			contender{name: "raw move", client: "raw-move"})
 		all = append(all,
 			workload{t.Broker + "/redrive", "against the raw client's confirmed publish, and a hand-written loop that moves letters unread", t, contenders},
-			workload{t.Broker + "/publish", "against the raw client's confirmed publish", t.with(sends), []contender{{name: "settle", client: "publish"}, {name: "raw", client: "raw-publish"}}})
+			workload{t.Broker + "/publish", "against the raw client's confirmed publish", t.with(func(t *trial) { t.Sends, t.Shape.Messages = true, 3*t.Shape.Messages }), []contender{{name: "settle", client: "publish"}, {name: "raw", client: "raw-publish"}}})
 	}
 	return all
 }
