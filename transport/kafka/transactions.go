@@ -6,16 +6,18 @@ import (
 	"time"
 )
 
-// longTransaction exceeds the time in which Kafka aborts one under its clients' default timeouts.
-const longTransaction = 90 * time.Second
+// longTransaction is the most that a broker allows by default, so an older one hangs. A
+// tenth of it, which is past the clients' default timeouts, is only worth a warning.
+const longTransaction = 15 * time.Minute
 
-const looksPerLongTransaction = 6
+const looksPerLongTransaction = 60
 
 // A barrier is the start of a partition's oldest open transaction. Nothing from there
 // on is delivered until that ends, and Kafka does not count it as backlog.
 type barrier struct {
 	offset int64
 	since  time.Time // when it was first seen
+	warned bool
 }
 
 // barriers holds those that were there at the last look.
@@ -41,7 +43,7 @@ func (r *receiver) lookForBarriers(ctx context.Context) {
 		case log.end >= all.end:
 			delete(b.open, at)
 		case !known || was.offset != log.end:
-			b.open[at] = barrier{log.end, b.looked}
+			b.open[at] = barrier{offset: log.end, since: b.looked}
 		}
 	}
 }
@@ -49,10 +51,17 @@ func (r *receiver) lookForBarriers(ctx context.Context) {
 // lookOutOnce names a partition of this receiver that a transaction has held up for long.
 func (r *receiver) lookOutOnce(ctx context.Context) error {
 	r.lookForBarriers(ctx)
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	for at, b := range r.barriers.open {
-		if long := r.transport.longTransaction; r.partitions[at] != nil && r.barriers.looked.Sub(b.since) >= long {
+		r.mu.Lock()
+		mine := r.partitions[at] != nil
+		r.mu.Unlock()
+		switch age, long := r.barriers.looked.Sub(b.since), r.transport.longTransaction; {
+		case !mine:
+		case age >= long/10 && !b.warned:
+			b.warned = true
+			r.barriers.open[at] = b
+			r.log.Warn("a producer's open transaction holds up a partition", "topic", at.topic, "partition", at.partition, "offset", b.offset)
+		case age >= long:
 			return fmt.Errorf("topic %q, partition %d, is held up at offset %d by a transaction that has been open for over %v; "+
 				"have its producer end it, or use kafka-transactions.sh find-hanging and abort", at.topic, at.partition, b.offset, long)
 		}

@@ -30,6 +30,9 @@ func TestHangingTransactionIsReportedUntilItEnds(t *testing.T) {
 		err := l.report()
 		return err != nil && strings.Contains(err.Error(), "partition 0, is held up at offset 1 by a transaction")
 	})
+	if n := strings.Count(l.log.String(), "open transaction holds up a partition"); n != 1 {
+		t.Errorf("it was warned of %d times, want once", n)
+	}
 
 	check(t, producer.EndTransaction(t.Context(), kgo.TryAbort))
 	same(t, "offsets", offsets(l.take(1)), []int64{2})
