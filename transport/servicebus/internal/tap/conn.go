@@ -13,6 +13,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -142,6 +143,12 @@ func (c *Conn) pass(frame []byte) {
 		if cause := errorIn(field(list, 2)); cause != nil {
 			c.hooks.Detached(cause)
 		}
+	}
+	if code == codeDetach || code == codeEnd {
+		// The rest of a message will not come, and the next link may get the same numbers.
+		maps.DeleteFunc(c.partial, func(link linkID, _ partial) bool {
+			return link.channel == channel && (code == codeEnd || link.handle == number(field(list, 0)))
+		})
 	}
 	if c.hooks.Arriving != nil {
 		c.track(channel, code, list)

@@ -84,6 +84,25 @@ func TestMessagesComeWholeAndCountedHoweverTheyAreCut(t *testing.T) {
 	})
 }
 
+// The next link, or the next session, is given the same numbers.
+func TestAMessageThatWasCutShortIsNoPartOfTheNext(t *testing.T) {
+	first, next := numbered(nil, bytes.Repeat([]byte("a"), 100)), numbered(nil, []byte("b"))
+	for name, end := range map[string][]byte{
+		"detach": frame(1, codeDetach, []string{"\x43"}, nil),
+		"end":    frame(1, codeEnd, nil, nil),
+	} {
+		other := frame(2, codeEnd, nil, nil)
+		input := slices.Concat(transfer(1, true, first[:len(first)-len(next)]), end, transfer(1, false, next))
+		if output := play(input, len(input), Hooks{}); !bytes.HasSuffix(output, slices.Concat(end, transfer(1, false, next))) {
+			t.Errorf("after %s the SDK was given %q", name, output)
+		}
+		input = slices.Concat(transfer(1, true, first[:10]), other, transfer(1, false, first[10:]))
+		if output := play(input, len(input), Hooks{}); !bytes.HasSuffix(output, transfer(1, false, first)) {
+			t.Errorf("after another session's end the SDK was given %q", output)
+		}
+	}
+}
+
 func TestOnlyABareAbandonAndNoCreditAreRewritten(t *testing.T) {
 	disposition := func(state string) []byte {
 		return frame(0, codeDisposition, []string{"\x41", "\x43", "\x40", "\x40", state}, nil)
