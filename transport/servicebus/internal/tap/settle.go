@@ -137,12 +137,12 @@ func (s *session) disposed(list []byte) {
 	switch code, outcome := described(f[4]); {
 	case fromReceiver, outcome == nil && !settled:
 		return
-	case outcome == nil, code == codeAccepted:
+	case code == codeAccepted:
 	case code == codeReleased:
 		result = errReleased
 	case code == codeRejected && errorIn(field(outcome, 0)) != nil:
 		result = errorIn(field(outcome, 0))
-	default:
+	default: // also one that is settled with no outcome, which says only that the broker has forgotten it
 		result = ErrUnconfirmed
 	}
 

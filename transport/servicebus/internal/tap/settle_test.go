@@ -113,7 +113,7 @@ func TestACompletionCountsOnlyIfTheBrokerConfirmsIt(t *testing.T) {
 		"a range that wraps":    {[][]byte{answer(7, last, small(1), accepted)}, "yes yes ? "},
 		"a range backwards":     {[][]byte{answer(7, small(2), small(1), accepted)}, "? ? ? "},
 		"a second answer":       {[][]byte{answer(7, small(0), small(1), rejected), all}, "no no yes "},
-		"settled with no state": {[][]byte{answer(7, small(0), null, null)}, "yes ? ? "},
+		"settled with no state": {[][]byte{answer(7, small(0), null, null)}, "? ? ? "},
 		"released":              {[][]byte{answer(7, small(0), small(2), released)}, "? ? ? "},
 		"rejected for no cause": {[][]byte{answer(7, small(0), small(2), "\x00\x53\x25\x45")}, "? ? ? "},
 		"another session's":     {[][]byte{answer(3, small(0), small(2), accepted)}, "? ? ? "},
