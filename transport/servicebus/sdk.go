@@ -13,13 +13,16 @@ const (
 	amqpModule, amqpRelease = "github.com/Azure/go-amqp", "v1.7"
 )
 
-// checkBuild passes a build that lists no modules, as a test's does. The SDK's
-// version is checked again when it tells it to the broker.
+// checkBuild passes a build that lists no modules, as a test's does, and a module that has no
+// version, as in a workspace. The SDK's is checked again when it tells it to the broker.
 func checkBuild(build *debug.BuildInfo) error {
 	for _, m := range value(build).Deps {
 		version := m.Version
 		if m.Replace != nil && m.Replace.Path == m.Path {
 			version = m.Replace.Version
+		}
+		if version == "" || version == "(devel)" {
+			continue
 		}
 		if err := checkVersion(m.Path, version); err != nil {
 			return err

@@ -24,6 +24,8 @@ func TestAnUntestedSDKIsRefused(t *testing.T) {
 		{debug.Module{Path: amqpModule, Version: "v1.8.0", Replace: &debug.Module{Path: amqpModule, Version: "v1.7.0"}}, false},
 		{debug.Module{Path: amqpModule, Version: "v1.7.0", Replace: &debug.Module{Path: amqpModule, Version: "v1.6.0"}}, true},
 		{debug.Module{Path: amqpModule, Version: "v1.7.0", Replace: &debug.Module{Path: "../fork", Version: "(devel)"}}, false},
+		{debug.Module{Path: amqpModule, Version: "(devel)"}, false}, // a module of the workspace
+		{debug.Module{Path: sdkModule}, false},
 		{debug.Module{Path: "example.com/other", Version: "v9.0.0"}, false},
 	} {
 		err := checkBuild(&debug.BuildInfo{Deps: []*debug.Module{&c.module}})
