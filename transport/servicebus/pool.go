@@ -39,6 +39,9 @@ type pooled[L closer] struct {
 	link     L
 	err      error
 	refused  atomic.Bool
+	// These are guarded by the pool's mu.
+	users   int
+	retired bool
 }
 
 // use calls fn, and again while the broker throttles it, and twice more if the link breaks.
@@ -60,6 +63,12 @@ func (p *pool[L]) try(ctx context.Context, e entity, fn func(context.Context, L)
 		return err
 	}
 	defer time.AfterFunc(callTimeout, func() { l.conn.cut(errSilent) }).Stop()
+	// Closing a link under another call would leave that in doubt, and it would be made twice.
+	defer func() {
+		if p.leave(l) {
+			_ = l.link.Close(ctx)
+		}
+	}()
 	select {
 	case <-l.attached:
 	case <-ctx.Done():
@@ -74,13 +83,14 @@ func (p *pool[L]) try(ctx context.Context, e entity, fn func(context.Context, L)
 	case err == nil:
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case !throttled(err) && !tooLarge(err) && !lockLost(err) && p.forget(e, l):
-		_ = l.link.Close(ctx)
+	case !throttled(err) && !tooLarge(err) && !lockLost(err):
+		p.retire(e, l)
 	}
 	return err
 }
 
 // find returns the link to e, which may still be attaching. That does not depend on any one caller.
+// A call to leave must follow.
 func (p *pool[L]) find(e entity) (*pooled[L], error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -95,9 +105,10 @@ func (p *pool[L]) find(e entity) (*pooled[L], error) {
 		p.conn, p.links = conn, map[entity]*pooled[L]{}
 	}
 	if l := p.links[e]; l != nil && !l.refused.Load() {
+		l.users++
 		return l, nil
 	}
-	l := &pooled[L]{conn: p.conn, attached: make(chan struct{})}
+	l := &pooled[L]{conn: p.conn, attached: make(chan struct{}), users: 1}
 	p.links[e] = l
 	p.attaching.Go(func() {
 		defer close(l.attached)
@@ -109,14 +120,22 @@ func (p *pool[L]) find(e entity) (*pooled[L], error) {
 	return l, nil
 }
 
-func (p *pool[L]) forget(e entity, l *pooled[L]) bool {
+// retire has later calls attach another link.
+func (p *pool[L]) retire(e entity, l *pooled[L]) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.links[e] != l {
-		return false
+	if p.links[e] == l {
+		delete(p.links, e)
+		l.retired = true
 	}
-	delete(p.links, e)
-	return true
+}
+
+// leave reports whether the caller was the last user of a retired link.
+func (p *pool[L]) leave(l *pooled[L]) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l.users--
+	return l.retired && l.users == 0
 }
 
 // drop needs no goodbyes, since the links hold nothing.
