@@ -239,15 +239,45 @@ func (q *deadLetters) Send(ctx context.Context, letters []*deadletter.Letter) er
 		restore(out, l)
 		messages[i] = out
 	}
-	var group errgroup.Group
-	for _, part := range apart(messages) {
-		group.Go(func() error { return q.t.send(ctx, q.retries, part...) })
+	// After a failure all of them are sent again, so those that the broker may refuse go first.
+	doubtful, rest := nearLimit(letters, messages)
+	err := q.sendApart(ctx, doubtful)
+	if err == nil {
+		err = q.sendApart(ctx, rest)
 	}
-	err := group.Wait()
 	if q.hasRetryQueue() && errors.Is(err, transport.ErrNotFound) {
 		return fmt.Errorf("%w; only a retry queue can reach one subscription, so create it and restart the workers, or use the worker's Replay", err)
 	}
 	return err
+}
+
+// nearLimit picks the copies of letters that may be too large, and the others with their keys.
+func nearLimit(letters []*deadletter.Letter, copies []*outgoing) (near, rest []*outgoing) {
+	const margin = maxHeaderBytes / 2 // also the most that one property may have
+	large := func(m *handler.Message) bool { return m.Size() > standardMaxBytes-margin || m.Headers.Size() > margin }
+	keys := map[string]bool{}
+	for _, l := range letters {
+		if m := &l.Message; m.Key != "" && large(m) {
+			keys[m.Key] = true
+		}
+	}
+	rest = make([]*outgoing, 0, len(copies))
+	for i, l := range letters {
+		if m := &l.Message; keys[m.Key] || large(m) {
+			near = append(near, copies[i])
+		} else {
+			rest = append(rest, copies[i])
+		}
+	}
+	return near, rest
+}
+
+func (q *deadLetters) sendApart(ctx context.Context, messages []*outgoing) error {
+	var group errgroup.Group
+	for _, part := range apart(messages) {
+		group.Go(func() error { return q.t.send(ctx, q.retries, part...) })
+	}
+	return group.Wait()
 }
 
 // apart splits many messages into a few parts that can be sent at once. Those of a key stay together, in order.

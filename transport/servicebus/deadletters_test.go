@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus/admin"
 	"github.com/Azure/go-amqp"
 	"github.com/google/go-cmp/cmp"
 
@@ -216,6 +217,47 @@ func TestLettersSentAtOnceKeepEachKeysOrder(t *testing.T) {
 	}
 	if len(sent) != len(letters) {
 		t.Errorf("%d of %d letters were sent", len(sent), len(letters))
+	}
+}
+
+// A redrive removes nothing after a failed Send, so all that was stored will be sent again.
+func TestALetterThatIsTooLargeIsNamedBeforeOthersAreSent(t *testing.T) {
+	t.Parallel()
+	n := startQueue(t, sbtest.Queue{})
+	letters := make([]*deadletter.Letter, 600)
+	for i := range letters {
+		letters[i] = &deadletter.Letter{Message: handler.Message{ID: "letter-" + strconv.Itoa(i)}}
+	}
+	letters[100].Message.Key = "k"
+	large := &letters[400].Message
+	large.Key, large.Body = "k", make([]byte, 256<<10)
+	queue := deadLetters(t, n.client, orders())
+	err := queue.Send(t.Context(), letters)
+	if sent := n.messages("orders"); err == nil || !strings.Contains(err.Error(), "letter-400") || len(sent) > 1 {
+		t.Fatalf("Send gave %v, with %d letters stored", err, len(sent))
+	}
+
+	large.Body = large.Body[:250<<10]
+	check(t, queue.Send(t.Context(), letters))
+	sent := n.messages("orders")[1:]
+	if len(sent) != len(letters) || sent[0].Properties["settle-id"] != "letter-100" || sent[1].Properties["settle-id"] != "letter-400" {
+		t.Errorf("%d letters were sent, first %v and %v", len(sent), sent[0].Properties, sent[1].Properties)
+	}
+}
+
+// A partitioned entity refuses each batch that has several keys, while others are on their way.
+func TestLettersForAPartitionedQueueAreEachSentOnce(t *testing.T) {
+	t.Parallel()
+	n := start(t, sbtest.Config{})
+	_, err := n.client.Admin().CreateQueue(t.Context(), "orders", &admin.CreateQueueOptions{Properties: &admin.QueueProperties{EnablePartitioning: new(true), RequiresSession: new(true)}})
+	check(t, err)
+	letters := make([]*deadletter.Letter, 600)
+	for i := range letters {
+		letters[i] = &deadletter.Letter{Message: handler.Message{ID: strconv.Itoa(i), Key: strconv.Itoa(i)}}
+	}
+	check(t, deadLetters(t, n.client, orders()).Send(t.Context(), letters))
+	if sent := n.counts("orders").Active; sent != len(letters) {
+		t.Errorf("%d letters became %d messages", len(letters), sent)
 	}
 }
 

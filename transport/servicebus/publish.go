@@ -1,6 +1,7 @@
 package servicebus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/handler"
+	"github.com/settle/settle/internal/stamp"
 	"github.com/settle/settle/transport"
 )
 
@@ -65,6 +67,9 @@ func (t *Transport) send(ctx context.Context, to entity, messages ...*outgoing) 
 		}
 		switch {
 		case tooLarge(err):
+			if n == 1 {
+				err = fmt.Errorf("message %.140q: %w", idOf(messages[0]), err)
+			}
 			return fmt.Errorf("%w; the limit is 256 KB below the Premium tier, of which 64 KB may be headers", err)
 		case notAllowed(err) && messages[0].Properties.GroupID == nil:
 			return fmt.Errorf("%w; if the entity has sessions, give each message a Key", err)
@@ -74,6 +79,13 @@ func (t *Transport) send(ctx context.Context, to entity, messages ...*outgoing) 
 		messages = messages[n:]
 	}
 	return nil
+}
+
+// idOf returns the id that a handler would see.
+func idOf(m *outgoing) string {
+	first, _ := m.ApplicationProperties[stamp.ID].(string)
+	own, _ := m.Properties.MessageID.(string)
+	return cmp.Or(first, own)
 }
 
 // sendFirst sends as many as fit in one transfer, and says how many that is.
