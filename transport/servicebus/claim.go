@@ -167,6 +167,8 @@ func (c *claim) pass(ctx context.Context, idle time.Duration) error {
 			return ctx.Err()
 		case life.Err() != nil:
 			return explain(context.Cause(life), rightListen, c.entity)
+		case s.holds(c.lapsed):
+			return nil // later letters would overtake it, and the next pass starts at the head
 		}
 		batch, full := s.take(size)
 		if len(batch) == 0 {
@@ -185,18 +187,22 @@ func (c *claim) pass(ctx context.Context, idle time.Duration) error {
 	}
 }
 
+// due reports whether a letter is yet to be offered.
+func (c *claim) due(h *claimed) bool {
+	_, passed := c.passed[h.sequence]
+	return !passed && h.sequence <= c.last
+}
+
+func (c *claim) lapsed(h *claimed) bool { return h.lease.Err() != nil && c.due(h) }
+
 // sort returns the letters that are yet to be offered, and notes the locks of the others.
 func (c *claim) sort(batch []*claimed) (fresh []*claimed) {
 	fresh = make([]*claimed, 0, len(batch))
 	for _, h := range batch {
-		_, passed := c.passed[h.sequence]
-		switch {
-		case passed || h.sequence > c.last:
-			c.passed[h.sequence] = h.putDown()
-		case h.lease.Err() != nil: // it will come again
-			h.putDown()
-		default:
+		if c.due(h) {
 			c.passed[h.sequence], fresh = lock{}, append(fresh, h)
+		} else {
+			c.passed[h.sequence] = h.putDown()
 		}
 		c.lockTime = max(h.lockTime, 0)
 	}

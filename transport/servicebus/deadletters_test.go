@@ -178,6 +178,34 @@ func TestThePageAheadIsKeptLockedAndThenGivenBack(t *testing.T) {
 	}
 }
 
+func TestNoLetterOvertakesOneThatLostItsLockInThePageAhead(t *testing.T) {
+	t.Parallel()
+	const total = 100
+	n := startQueue(t, sbtest.Queue{LockDuration: 4 * time.Second})
+	n.bury(ordersDLQ, total)
+	queue := deadLetters(t, n.client, orders())
+	next := 0
+	for page, err := range queue.Claim(t.Context()) {
+		check(t, err)
+		check(t, queue.Remove(t.Context(), page))
+		if next == 0 {
+			// More renewals fail than the first page has letters, and not all.
+			fault := n.Inject(sbtest.Fault{Op: sbtest.OpRenewLock, Times: 60, Condition: "com.microsoft:message-lock-lost"})
+			testenv.Eventually(t, "locks to be lost", func() bool { return fault.Hits() == 60 && n.Calls(sbtest.OpRenewLock, "") >= total })
+			time.Sleep(100 * time.Millisecond)
+		}
+		for _, l := range page {
+			if l.Message.ID != strconv.Itoa(next) {
+				t.Fatalf("letter %s came before letter %d", l.Message.ID, next)
+			}
+			next++
+		}
+	}
+	if next != total {
+		t.Errorf("%d of %d letters were offered", next, total)
+	}
+}
+
 func TestAClaimOfLargeLettersReadsLittleAhead(t *testing.T) {
 	t.Parallel()
 	const size, total = 1 << 20, 64

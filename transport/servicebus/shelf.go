@@ -2,6 +2,7 @@ package servicebus
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -122,6 +123,12 @@ func (s *shelf) await(ctx context.Context, last int64, patience time.Duration) (
 		}
 		return found
 	}
+}
+
+func (s *shelf) holds(such func(*claimed) bool) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.letters, such)
 }
 
 // take empties the shelf, and starts on a page of the given size.
