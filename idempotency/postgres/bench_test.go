@@ -72,16 +72,26 @@ func (s *site) handWritten(b *testing.B, workers int) {
 	})
 }
 
-func (s *site) single(b *testing.B, mode idempotency.Mode, workers, conns int, write func(context.Context, string, ...any) error) {
-	inbox := s.inbox(mode, postgres.Config{MaxConns: conns})
+// benchStore has as many connections as the hand-written code is fastest on.
+func (s *site) benchStore(b *testing.B) *postgres.Store {
+	store, err := postgres.Open(b.Context(), s.url, postgres.Config{MaxConns: 64})
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() { _ = store.Close() })
+	return store
+}
+
+func single(b *testing.B, store *postgres.Store, mode idempotency.Mode, workers int, write func(context.Context, string, ...any) error) {
+	inbox, _ := store.Inbox(mode)
 	drive(b, workers, 1, func(ctx context.Context) error {
 		id := newID()
 		return do(ctx, inbox, id, func(ctx context.Context) error { return write(ctx, benchWrite, id, 1) })
 	})
 }
 
-func (s *site) batches(b *testing.B) {
-	inbox := s.inbox(idempotency.Transaction, postgres.Config{})
+func batches(b *testing.B, store *postgres.Store) {
+	inbox, _ := store.Inbox(idempotency.Transaction)
 	write := handler.BatchFunc(func(ctx context.Context, batch []*handler.Message) error {
 		for _, m := range batch {
 			if err := postgres.Queue(ctx, benchWrite, m.ID, 1); err != nil {
@@ -100,10 +110,10 @@ func (s *site) batches(b *testing.B) {
 	})
 }
 
-func benchModes(b *testing.B, site func(*testing.B) *site) {
-	b.Run("Tx/64", func(b *testing.B) { site(b).single(b, idempotency.Transaction, 128, 64, exec) })
-	b.Run("Queued/512", func(b *testing.B) { site(b).single(b, idempotency.Queued, 512, 0, postgres.Queue) })
-	b.Run("Batch/4x128", func(b *testing.B) { site(b).batches(b) })
+func benchModes(b *testing.B, store func(*testing.B) *postgres.Store) {
+	b.Run("Batch/4x128", func(b *testing.B) { batches(b, store(b)) })
+	b.Run("Queued/512", func(b *testing.B) { single(b, store(b), idempotency.Queued, 512, postgres.Queue) })
+	b.Run("Tx/128", func(b *testing.B) { single(b, store(b), idempotency.Transaction, 128, exec) })
 }
 
 func BenchmarkInbox(b *testing.B) {
@@ -111,8 +121,7 @@ func BenchmarkInbox(b *testing.B) {
 	for _, workers := range []int{16, 32, 64} {
 		b.Run(fmt.Sprintf("HandWritten/%d", workers), func(b *testing.B) { empty(b).handWritten(b, workers) })
 	}
-	b.Run("Tx/15", func(b *testing.B) { empty(b).single(b, idempotency.Transaction, 15, 0, exec) })
-	benchModes(b, empty)
+	benchModes(b, func(b *testing.B) *postgres.Store { return empty(b).benchStore(b) })
 }
 
 // BenchmarkHotRows has two stores, as two workers would, update the same few rows.
@@ -148,13 +157,13 @@ func BenchmarkTenMillionRows(b *testing.B) {
 	s.run("vacuum analyze settle_inbox, inbox")
 	s.run("checkpoint")
 	full := func(b *testing.B) *site { return &site{t: b, url: s.url, admin: s.admin} }
+	store := s.benchStore(b) // sweeps from now on
 	round := func(b *testing.B) {
+		benchModes(b, func(*testing.B) *postgres.Store { return store })
 		b.Run("HandWritten/64", func(b *testing.B) { full(b).handWritten(b, 64) })
-		benchModes(b, full)
 	}
 	expired := func() int { return s.number("select count(*) from settle_inbox where expires_at < now()") }
 
-	s.inbox(idempotency.Auto, postgres.Config{}) // sweeps from now on
 	start := time.Now()
 	time.Sleep(2 * time.Second)
 	b.Run("Sweeping", round)
