@@ -94,34 +94,7 @@ type expiringLock struct {
 	// holders changes to and from zero only under mu.
 	holders atomic.Int64
 	mu      sync.Mutex
-	renewal *renewal // started by the first holder
-}
-
-// A renewal is only a timer until that fires, since most messages are settled before.
-type renewal struct {
-	lock  *expiringLock
-	timer *time.Timer
-	done  sync.WaitGroup
-
-	prepared sync.Once
-	ctx      context.Context
-	cancel   context.CancelFunc
-}
-
-func (r *renewal) prepare() { r.ctx, r.cancel = context.WithCancel(r.lock.lease.ctx) }
-
-func (r *renewal) run() {
-	defer r.done.Done()
-	r.prepared.Do(r.prepare)
-	r.lock.keep(r.ctx)
-}
-
-func (r *renewal) stop() {
-	if !r.timer.Stop() {
-		r.prepared.Do(r.prepare)
-		r.cancel()
-		r.done.Wait()
-	}
+	stop    func() // ends the renewal that the first holder started
 }
 
 var errLockExpired = errors.New("it expired before it could be renewed")
@@ -152,6 +125,7 @@ func (k *expiringLock) loseIfExpired() {
 	}
 }
 
+// hold starts only a timer, since most messages are settled before the first renewal.
 func (k *expiringLock) hold() {
 	if k.share(+1) {
 		return
@@ -161,9 +135,18 @@ func (k *expiringLock) hold() {
 	if k.holders.Add(1) > 1 {
 		return
 	}
-	r := &renewal{lock: k}
-	r.done.Add(1)
-	r.timer, k.renewal = time.AfterFunc(k.remaining()/2, r.run), r
+	ctx, cancel := context.WithCancel(k.lease.ctx)
+	done := make(chan struct{})
+	timer := time.AfterFunc(k.remaining()/2, func() {
+		defer close(done)
+		k.keep(ctx)
+	})
+	k.stop = func() {
+		cancel()
+		if !timer.Stop() {
+			<-done
+		}
+	}
 }
 
 func (k *expiringLock) release() {
@@ -171,10 +154,10 @@ func (k *expiringLock) release() {
 		return
 	}
 	k.mu.Lock()
-	last, r := k.holders.Add(-1) == 0, k.renewal
+	last, stop := k.holders.Add(-1) == 0, k.stop
 	k.mu.Unlock()
 	if last {
-		r.stop()
+		stop()
 	}
 }
 
