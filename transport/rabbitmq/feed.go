@@ -20,10 +20,8 @@ type feed struct {
 	prepare func(*receipt)
 	fail    func(error)
 
-	current *subscription
+	current atomic.Pointer[subscription]
 	started int
-	// latest is current, for other goroutines.
-	latest atomic.Pointer[subscription]
 }
 
 // A subscription is one AMQP consumer. Its prefetch is fixed.
@@ -81,8 +79,7 @@ func (f *feed) subscribe(prefetch int, args amqp.Table) error {
 	if !f.conn.spawn(func() { f.pump(s, deliveries) }) {
 		return amqp.ErrClosed
 	}
-	f.current = s
-	f.latest.Store(s)
+	f.current.Store(s)
 	return nil
 }
 
@@ -112,4 +109,7 @@ func (f *feed) cancel(s *subscription) error {
 }
 
 // credit is how many more messages the current consumer may be sent.
-func (f *feed) credit() int { return f.current.prefetch - f.acks.tally(f.current.after).heldAfter }
+func (f *feed) credit() int {
+	s := f.current.Load()
+	return s.prefetch - f.acks.tally(s.after).heldAfter
+}

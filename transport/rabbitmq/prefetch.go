@@ -70,8 +70,8 @@ func (r *receiver) firstPrefetch() int {
 // returned messages behind those returned earlier, so order holds only if the next
 // link takes all that this one returns.
 func (r *receiver) nextPrefetch(choked bool) int {
-	capacity, current := r.inbox.fitting(r.window()), r.current.prefetch
-	switch t := r.acks.tally(r.current.after); {
+	capacity, current := r.inbox.fitting(r.window()), r.current.Load().prefetch
+	switch t := r.acks.tally(r.current.Load().after); {
 	case choked: // the broker hangs up on a client that stays unable to read
 		return capacity
 	case r.history.load().sharing == singleActive:
@@ -94,7 +94,7 @@ func (r *receiver) tune(ctx context.Context, sink transport.Sink) error {
 		after := r.acks.tally(0)
 		finished := after.finished - before.finished
 		l = load{
-			prefetch: r.current.prefetch, concurrency: max(r.plan.Concurrency, 1), capacity: r.inbox.fitting(r.window()),
+			prefetch: r.current.Load().prefetch, concurrency: max(r.plan.Concurrency, 1), capacity: r.inbox.fitting(r.window()),
 			pace: max(finished, l.pace*7/8), progressing: finished > 0, held: after.held, unwanted: r.inbox.len(),
 		}
 		l.starved = l.unwanted == 0 && r.credit() <= 0 && wantsMore(ctx, sink)
@@ -136,7 +136,7 @@ func (r *receiver) replaceConsumer(ctx context.Context, prefetch int) error {
 		// The rest is unread in the socket. The reply comes behind it, and needs acks to flow.
 		defer time.AfterFunc(quiesceTimeout, r.acks.resume).Stop()
 	}
-	if err := r.cancel(r.current); err != nil {
+	if err := r.cancel(r.current.Load()); err != nil {
 		return err
 	}
 	return r.subscribe(prefetch, nil)
@@ -149,7 +149,7 @@ func (r *receiver) tryConsumer(ctx context.Context, prefetch int) error {
 	if q, err := count(r.channel, r.queue); err != nil || q.Messages == 0 {
 		return err
 	}
-	old := r.current
+	old := r.current.Load()
 	if err := r.subscribe(prefetch, nil); err != nil {
 		return err
 	}
@@ -173,6 +173,6 @@ func (r *receiver) stopIntake() {
 	if r.history.load().sharing == competing {
 		defer r.acks.resume()
 		r.quiesce(r.lease.Context())
-		_ = r.cancel(r.current) // a closed channel takes nothing either
+		_ = r.cancel(r.current.Load()) // a closed channel takes nothing either
 	}
 }

@@ -57,7 +57,7 @@ func (r *reader) due() int {
 	if len(r.hands) == 0 {
 		return 0
 	}
-	return r.hand().current.prefetch - r.taken
+	return r.hand().current.Load().prefetch - r.taken
 }
 
 // held counts the messages that the broker no longer shows as waiting.
@@ -237,7 +237,7 @@ func (r *reader) finish(ctx context.Context) {
 		return
 	}
 	// This sees its acks to the queue, and keeps it from taking what the others return.
-	if last := r.hand(); last.cancel(last.current) != nil {
+	if last := r.hand(); last.cancel(last.current.Load()) != nil {
 		return
 	}
 	for i, h := range r.hands {

@@ -86,7 +86,7 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 		if err := r.supply(intake, sink); err != nil {
 			stop(wrap(err))
 		}
-		if <-intake.Done(); ctx.Err() != nil && r.current != nil {
+		if <-intake.Done(); ctx.Err() != nil && r.current.Load() != nil {
 			r.stopIntake()
 		}
 	})
@@ -107,7 +107,7 @@ func (r *receiver) Receive(ctx context.Context, sink transport.Sink) error {
 
 // supply subscribes once the worker has room, unless Open has, and adapts the prefetch.
 func (r *receiver) supply(ctx context.Context, sink transport.Sink) error {
-	if r.current == nil {
+	if r.current.Load() == nil {
 		if _, err := sink.Room(ctx); err != nil {
 			return err
 		}
@@ -218,7 +218,7 @@ func (r *receiver) Probe(ctx context.Context) (int64, error) {
 		return 0, err
 	}
 	ask := func(s *session) (int64, error) {
-		mine := r.latest.Load()
+		mine := r.current.Load()
 		q, err := s.count(r.queue)
 		// RabbitMQ 3.10 does not always tell the consumers of a quorum queue that is deleted.
 		if err == nil && q.Consumers == 0 && mine != nil && !mine.cancelled.Load() {
@@ -257,7 +257,7 @@ func (r *receiver) shutDown(ctx context.Context) error {
 	r.tuning.Wait()
 	r.draining.Wait()
 
-	if r.current != nil {
+	if r.current.Load() != nil {
 		next := r.nextPrefetch(r.choked.Load())
 		if errors.Is(lost, errCancelled) {
 			next = 0
