@@ -175,7 +175,7 @@ func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 	for len(f.records) > 0 && taken.messages < most && taken.bytes < room.Bytes {
 		r := f.records[0]
 		size := contentSize(r)
-		if r.Offset >= p.reach || taken.messages > 0 && (taken.messages == len(receipts) || taken.bytes+size > slabBytes) {
+		if r.Offset >= p.reach || taken.messages > 0 && taken.bytes+size > slabBytes {
 			break
 		}
 		wanted := !r.Attrs.IsControl()
@@ -192,7 +192,8 @@ func (in *intake) pick(f *feed, room *transport.Room, now time.Time) []receipt {
 			continue
 		}
 		if receipts == nil {
-			receipts = make([]receipt, min(most, slabBytes/max(size, 1)+1))
+			most = min(most, slabBytes/max(size, 1)+1)
+			receipts = make([]receipt, most)
 		}
 		c := &receipts[taken.messages]
 		p.hold(&c.entry, mark)

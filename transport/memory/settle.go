@@ -94,7 +94,7 @@ func (r *receiver) apply(s *transport.Settlement, held *receipt, now time.Time) 
 
 func successor(e *entry, trace, stamps handler.Headers, now time.Time) handler.Message {
 	m := e.message
-	m.Headers = slices.Concat(stamp.Strip(slices.Clone(m.Headers)), trace, stamps)
+	m.Headers = slices.Concat(stamp.AppendOthers(nil, m.Headers), trace, stamps)
 	m.EnqueuedAt = now
 	return m
 }
